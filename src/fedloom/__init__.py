@@ -1,0 +1,41 @@
+"""Train one model across owners who cannot pool their data."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fedloom.errors import DivergedError, FedloomError
+from fedloom.version import __version__
+
+if TYPE_CHECKING:
+    from fedloom.algorithms.base import Algorithm, Server, State
+    from fedloom.algorithms.client import Client
+    from fedloom.algorithms.fedavg import FedAvg
+    from fedloom.api import Result, run
+    from fedloom.messages import Record, Weighted
+    from fedloom.weights import Update, Weights
+
+__all__ = [
+    "Algorithm",
+    "Client",
+    "DivergedError",
+    "FedAvg",
+    "FedloomError",
+    "Record",
+    "Result",
+    "Server",
+    "State",
+    "Update",
+    "Weighted",
+    "Weights",
+    "__version__",
+    "run",
+]
+_HOMES = ("messages", "weights", "algorithms.base", "algorithms.client", "algorithms.fedavg", "api")
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, since torch takes a second and `fedloom --help` does without."""
+    for home in _HOMES if name in __all__ else ():
+        if hasattr(module := importlib.import_module(f"fedloom.{home}"), name):
+            return getattr(module, name)
+    raise AttributeError(f"module 'fedloom' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""How replies become one: a sum, rules that gather, and stages around them."""

@@ -1,0 +1,1 @@
+"""Federated algorithms, one file for each paper."""

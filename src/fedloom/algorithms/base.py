@@ -1,0 +1,85 @@
+"""What an algorithm is, and what its server half may do."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, Protocol
+
+import numpy as np
+
+from fedloom.job.schema import Train
+from fedloom.job.settings import Settings
+from fedloom.messages import Record
+from fedloom.training.learner import Learner
+from fedloom.training.lesson import Trained
+from fedloom.weights import Weights
+
+Split = Literal["validation", "test"]
+ClientStep = Callable[..., Any]
+
+
+class State(Record):
+    """All that the server keeps between rounds. Subclass it to keep more. Never change its tensors in place."""
+
+    weights: Weights
+
+
+class Scores(Record):
+    metrics: dict[str, float]
+    details: dict[str, Any]
+
+
+class Server(Protocol):
+    """The server's view of one round."""
+
+    round: int
+    cohort: list[int]  # the clients drawn for this round
+    client_count: int
+    row_count: int  # of all clients together
+    per_round: int
+    rng: np.random.Generator
+
+    @property
+    def learner(self) -> Learner: ...
+
+    def sum(self, step: ClientStep, message: Any = None, clients: Sequence[int] | None = None) -> Any:
+        """Runs `step(client, message)` at each client of the cohort and adds the replies."""
+
+    def gather(
+        self,
+        step: ClientStep,
+        message: Any = None,
+        clients: Sequence[int] | None = None,
+        *,
+        each: Mapping[int, Any] | None = None,
+    ) -> dict[int, Any]:
+        """Returns the single replies by client. With `each`, those clients get their own message."""
+
+    def train(self, weights: Weights, **changes: Any) -> Trained:
+        """Trains on the server's labelled rows. Takes what `Client.train` takes."""
+
+    def score(self, weights: Weights, split: Split) -> Scores: ...
+
+
+class Algorithm(Settings):
+    """Both halves of a method. Annotated class attributes are its parameters, set under [algorithm] in a job."""
+
+    client_steps: ClassVar[tuple[str, ...]] = ("train",)  # the only methods that a client will run
+    gathers: ClassVar[bool] = False  # it needs single replies
+    needs_mean: ClassVar[bool] = False  # its arithmetic fails under a rule such as the median
+    needs_sgd: ClassVar[bool] = False
+    federated: ClassVar[bool] = True  # else it is a bound: nothing travels, so nobody drops out
+    pools_rows: ClassVar[bool] = False  # one client holds every row
+    shares_model: ClassVar[bool] = True  # else its scores depend on the clients' state
+
+    def training_defaults(self, train: Train) -> Train:
+        """Fills in local settings that the job leaves open, before the general defaults do."""
+        return train
+
+    def start(self, weights: Weights) -> State:
+        return State(weights)
+
+    def round(self, state: Any, server: Server) -> State:
+        """Returns the next state."""
+        raise NotImplementedError
+
+    def score(self, state: Any, server: Server, split: Split) -> Scores:
+        return server.score(state.weights, split)

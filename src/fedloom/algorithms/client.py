@@ -1,0 +1,121 @@
+"""What an algorithm's client half may do."""
+
+import dataclasses
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from fedloom import seeds
+from fedloom.algorithms.base import Split
+from fedloom.data.table import Array
+from fedloom.errors import FedloomError, suggest
+from fedloom.messages import Weighted
+from fedloom.tasks.targets import Sums
+from fedloom.tasks.task import Batch, Examples
+from fedloom.training.learner import Learner
+from fedloom.training.lesson import Lesson, Recipe, Trained
+from fedloom.weights import Update, Weights
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the clients of one call have in common."""
+
+    learner: Learner
+    examples: dict[str, Examples]
+    recipe: Recipe
+    seed: int
+    round: int
+    turn: int  # counts the calls within the round
+
+
+@dataclass(frozen=True)
+class Training:
+    """Await it for the result. Meanwhile the runtime may collect other clients' lessons and run them together."""
+
+    lesson: Lesson
+
+    def __await__(self) -> Generator[Lesson, Trained, Trained]:
+        return (yield self.lesson)
+
+
+class Client:
+    """One client during one step."""
+
+    def __init__(self, number: int, rows: Array, setting: Setting, read_state: Callable[[], Any]) -> None:
+        self.number, self.round, self.recipe = number, setting.round, setting.recipe
+        self.rows = len(rows)
+        self._rows, self._setting, self._read_state = rows, setting, read_state
+        self.state_changed = False
+        self.loss = self.first_loss = Weighted(0.0, 0.0)
+
+    @cached_property
+    def rng(self) -> np.random.Generator:
+        return seeds.stream(self._setting.seed, "client", self.round, self._setting.turn, self.number)
+
+    @cached_property
+    def _state(self) -> Any:
+        return self._read_state()
+
+    @property
+    def state(self) -> Any:
+        """What this client last assigned here, or None. It is kept only if the client's reply is used."""
+        return self._state
+
+    @state.setter
+    def state(self, value: Any) -> None:
+        self._state, self.state_changed = value, True
+
+    def train(
+        self, weights: Weights, *, shift: Tensor | None = None, rows: Array | None = None, **changes: Any
+    ) -> Training:
+        """Trains from `weights`, on all rows or those at the positions `rows`.
+
+        `shift` is added to every gradient, and so is `pull` times the distance from `weights`. Other keywords replace
+        the job's settings: `lr`, `epochs`, `steps`, `batch_size`, `momentum`, `weight_decay`, `loss`, `step`, ...
+        """
+        chosen = self._rows if rows is None else self._rows[rows]
+        recipe = adjusted(self.recipe, changes)
+        return Training(Lesson(weights, self._setting.examples["train"], chosen, self.rng, recipe, shift))
+
+    def model(self, weights: Weights) -> nn.Module:
+        """A plain module that holds `weights`. It is shared: use it up before the next `await` or `model` call."""
+        return self._setting.learner.model(weights)
+
+    def batches(self, **changes: Any) -> Iterator[Batch]:
+        """The shuffled, augmented batches that `train` would use, for a loop of your own."""
+        learner, recipe = self._setting.learner, adjusted(self.recipe, changes)
+        lesson = Lesson(learner.network.read(), self._setting.examples["train"], self._rows, self.rng, recipe)
+        for rows in learner.schedule(lesson):
+            with learner.steady_norms(learner.network.module, len(rows)):
+                yield learner.begin_step(lesson, rows)
+
+    def update(self, start: Weights) -> Update:
+        """How the module from `model` now differs from `start`, as a reply that counts by the client's rows."""
+        end = self._setting.learner.network.read()
+        statistics = start.statistics_until(end.buffers, end.counters)
+        return Update(Weighted.of(end.parameters - start.parameters, self.rows), Weighted.of(statistics, self.rows))
+
+    def score(self, weights: Weights, split: Split) -> Sums:
+        """Score sums on the simulation's held-out rows."""
+        examples = self._setting.examples[split]
+        return self._setting.learner.score(weights, examples, np.arange(len(examples)))
+
+
+def adjusted(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
+    if not changes:
+        return recipe
+    rule_keys, recipe_keys = vars(recipe.rule).keys() - {"name"}, vars(recipe).keys() - {"rule"}
+    for key in changes.keys() - rule_keys - recipe_keys:
+        raise FedloomError(
+            f"train() has no setting {key!r}. {suggest(key, sorted(rule_keys | recipe_keys), 'settings')}"
+        )
+    rule = dataclasses.replace(recipe.rule, **{key: changes[key] for key in changes.keys() & rule_keys})
+    # Choosing one of a pair puts the other aside.
+    displaced = {"steps": None} if "epochs" in changes else {}
+    displaced |= {"step": None} if "loss" in changes else {}
+    return dataclasses.replace(recipe, rule=rule, **displaced | {k: changes[k] for k in changes.keys() & recipe_keys})

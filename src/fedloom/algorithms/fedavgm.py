@@ -1,0 +1,32 @@
+"""FedAvgM (Hsu et al. 2019): momentum on the server. With D the mean change: v = beta * v + D; w += lr * v."""
+
+import torch
+from torch import Tensor
+
+from fedloom.algorithms.base import Server, State
+from fedloom.algorithms.fedavg import FedAvg
+from fedloom.job.schema import Fraction, Positive, Train
+from fedloom.weights import Weights
+
+
+class MomentumState(State):
+    velocity: Tensor
+
+
+class FedAvgM(FedAvg):
+    beta: Fraction = 0.9
+    lr: Positive = 1.0
+    nesterov: bool = False
+
+    def training_defaults(self, train: Train) -> Train:
+        return train if train.nesterov else train.filled(momentum=0.0)  # the two momenta would multiply
+
+    def start(self, weights: Weights) -> MomentumState:
+        return MomentumState(weights, torch.zeros_like(weights.parameters))
+
+    def round(self, state: MomentumState, server: Server) -> MomentumState:
+        update = server.sum(self.train, state.weights)
+        change = update.change.mean
+        velocity = self.beta * state.velocity + change
+        step = self.beta * velocity + change if self.nesterov else velocity
+        return MomentumState(state.weights.updated(update, self.lr * step), velocity)

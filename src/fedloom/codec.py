@@ -1,0 +1,135 @@
+"""The one encoding of messages, for the wire and the checkpoint. Decoding runs no code and copies no tensor.
+
+Layout: b"FLM", a version byte, the header's length as 4 little-endian bytes, a JSON header, then each tensor's
+little-endian bytes, starting at multiples of 64.
+"""
+
+import json
+import math
+import struct
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedloom.errors import FedloomError
+from fedloom.messages import RECORD_TYPES, Record, formed
+
+VERSION = 1
+_PREFIX = struct.Struct("<3sBI")
+_MAGIC = b"FLM"
+_ALIGNMENT = 64
+_DTYPES: dict[str, torch.dtype] = {
+    name: getattr(torch, name)
+    for kind in ("bool", "bfloat16", "float16 float32 float64", "int8 int16 int32 int64", "uint8 uint16 uint32 uint64")
+    for name in kind.split()
+}
+_SEQUENCES = {"list": list, "tuple": tuple}
+_MAPPINGS = {"dict": dict, "counter": Counter}
+
+Pieces = list[bytes | memoryview]
+
+
+class CodecError(FedloomError):
+    """Bytes that are not a message, or a value that no message can hold."""
+
+
+def encode(message: Any) -> Pieces:
+    """Buffers to write one after another. They share memory with the message's tensors."""
+    body: Pieces = []
+    size = 0
+
+    def store(tensor: Tensor) -> list[Any]:
+        nonlocal size
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        if dtype not in _DTYPES:
+            raise CodecError(f"A message cannot hold a tensor of type {dtype}.")
+        offset = size
+        if tensor.numel():
+            flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
+            body.extend([flat.view(torch.uint8).numpy().data, bytes(-tensor.nbytes % _ALIGNMENT)])
+            size += tensor.nbytes + len(body[-1])
+        return [dtype, list(tensor.shape), offset]
+
+    def describe(node: Any) -> Any:
+        node = node.item() if isinstance(node, np.generic) else formed(node)
+        if node is None or isinstance(node, bool | int | float | str):
+            return node
+        if isinstance(node, Tensor):
+            return ["tensor", store(node)]
+        if isinstance(node, np.ndarray) and node.dtype.name in _DTYPES:
+            return ["array", store(torch.from_numpy(np.require(node, node.dtype.name, "CW")))]
+        if isinstance(node, bytes):
+            return ["bytes", store(torch.from_numpy(np.frombuffer(bytearray(node), np.uint8)))]
+        if isinstance(node, Record):
+            return ["record", [node.type_name(), {name: describe(value) for name, value in vars(node).items()}]]
+        if isinstance(node, dict):
+            pairs = [[describe(key), describe(value)] for key, value in node.items()]
+            return ["counter" if isinstance(node, Counter) else "dict", pairs]
+        if type(node) in _SEQUENCES.values():
+            return [type(node).__name__, [describe(child) for child in node]]
+        raise CodecError(
+            f"A message or state cannot hold a {type(node).__name__}. "
+            "Use tensors, arrays, numbers, text, bytes, lists, dicts or a subclass of fedloom.Record."
+        )
+
+    header = json.dumps(describe(message), separators=(",", ":")).encode()
+    header += b" " * (-(_PREFIX.size + len(header)) % _ALIGNMENT)
+    return [_PREFIX.pack(_MAGIC, VERSION, len(header)) + header, *body]
+
+
+def decode(data: bytearray | memoryview) -> Any:
+    """The message in `data`. Its tensors are views of `data`, on the CPU."""
+    try:
+        magic, version, header_size = _PREFIX.unpack_from(data)
+        if magic != _MAGIC:
+            raise ValueError("unknown format")
+        if version > VERSION:
+            raise CodecError(f"The data has format {version}, newer than this fedloom reads. Upgrade fedloom.")
+        view = memoryview(data)[_PREFIX.size :]
+        return _build(json.loads(bytes(view[:header_size])), view[header_size:])
+    except (ValueError, TypeError, LookupError, RuntimeError, OverflowError, AttributeError, struct.error) as error:
+        raise CodecError(f"The data is damaged or is not fedloom's ({error}).") from error
+
+
+def read(path: Path) -> Any:
+    try:
+        return decode(np.fromfile(path, np.uint8).data)
+    except CodecError as error:
+        raise CodecError(f"{path}: {error}") from None
+
+
+def _build(node: Any, body: memoryview) -> Any:
+    if not isinstance(node, list | dict):
+        return node
+    kind, content = node
+    if kind in _SEQUENCES:
+        return _SEQUENCES[kind](_build(child, body) for child in content)
+    if kind in _MAPPINGS:
+        return _MAPPINGS[kind]({_build(key, body): _build(value, body) for key, value in content})
+    if kind == "record":
+        name, fields = content
+        if name not in RECORD_TYPES:
+            raise CodecError(f"The data holds a record of type {name}, which no loaded code defines.")
+        return RECORD_TYPES[name](**{field: _build(value, body) for field, value in fields.items()})
+    tensor = _tensor(body, *content)
+    if kind == "tensor":
+        return tensor
+    if kind == "array":
+        return tensor.numpy()
+    if kind == "bytes":
+        return tensor.numpy().tobytes()
+    raise ValueError(f"unknown kind {kind!r}")
+
+
+def _tensor(body: memoryview, dtype: str, shape: list[int], offset: int) -> Tensor:
+    if not all(type(number) is int and number >= 0 for number in [*shape, offset]) or offset % _ALIGNMENT:
+        raise ValueError("impossible shape or offset")
+    if (count := math.prod(shape)) == 0:
+        return torch.empty(shape, dtype=_DTYPES[dtype], device="cpu")
+    if offset + count * _DTYPES[dtype].itemsize > len(body):
+        raise ValueError("cut short")
+    return torch.frombuffer(body, dtype=_DTYPES[dtype], count=count, offset=offset).view(shape)

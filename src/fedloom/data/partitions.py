@@ -1,0 +1,167 @@
+"""Ways to deal training rows to clients. Each uses every row once and leaves no client empty."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.random import Generator
+
+from fedloom.data.splits import shuffled_ranks
+from fedloom.data.table import Array, Table, natural_order
+from fedloom.job.schema import Count, Positive
+from fedloom.job.settings import JobError, Settings
+
+
+@dataclass(frozen=True)
+class Population:
+    """Which rows each client holds, in two arrays however many clients there are."""
+
+    order: Array
+    starts: Array
+
+    @classmethod
+    def from_owners(cls, owners: Array) -> Population:
+        return cls(np.argsort(owners, kind="stable"), np.concatenate([[0], np.bincount(owners).cumsum()]))
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    @property
+    def sizes(self) -> Array:
+        return np.diff(self.starts)
+
+    def rows(self, client: int) -> Array:
+        return self.order[self.starts[client] : self.starts[client + 1]]
+
+
+class Dealt(Settings):
+    """A partition that makes up its clients."""
+
+    def owners(self, labels: Array, count: int, rng: Generator) -> Array:
+        """The client of each row."""
+        raise NotImplementedError
+
+    def least_rows(self) -> int:
+        return 1
+
+    def deal(self, labels: Array, count: int, rng: Generator) -> Population:
+        if count * self.least_rows() > len(labels):
+            raise JobError(
+                f"clients.count = {count}: that many clients need {count * self.least_rows()} training rows under "
+                f"this partition, but there are {len(labels)}. Lower it to {len(labels) // self.least_rows()} or less."
+            )
+        owners = self.owners(labels, count, rng)
+        lacking = (self.least_rows() - np.bincount(owners, minlength=count)).clip(min=0)
+        if lacking.any():  # drawing again until none is short might never end
+            spare = np.flatnonzero(shuffled_ranks(owners, rng) >= self.least_rows())
+            owners[rng.choice(spare, lacking.sum(), replace=False)] = np.repeat(np.arange(count), lacking)
+        return Population.from_owners(owners)
+
+
+class Iid(Dealt):
+    """Equal, random shares."""
+
+    def owners(self, labels: Array, count: int, rng: Generator) -> Array:
+        return rng.permutation(len(labels)) % count
+
+
+class Quantity(Dealt):
+    """Random rows, with client sizes drawn from Dirichlet(alpha)."""
+
+    alpha: Positive = 1.0
+    min_rows: Count = 1
+
+    def least_rows(self) -> int:
+        return self.min_rows
+
+    def owners(self, labels: Array, count: int, rng: Generator) -> Array:
+        sizes = rng.multinomial(len(labels), _dirichlet(np.full(count, self.alpha), rng))
+        return rng.permutation(np.repeat(np.arange(count), sizes))
+
+
+class Dirichlet(Quantity):
+    """Each class is divided among the clients in shares drawn from Dirichlet(alpha)."""
+
+    alpha: Positive = 0.5
+
+    def owners(self, labels: Array, count: int, rng: Generator) -> Array:
+        owners = np.empty(len(labels), np.int64)
+        by_class = Population.from_owners(labels)
+        for label in range(len(by_class)):
+            rows = by_class.rows(label)
+            owners[rows] = super().owners(rows, count, rng)
+        return owners
+
+
+class LabelMix(Dealt):
+    """Equal sizes; each client's mix of classes is drawn from Dirichlet(alpha x class frequencies), as in FedNLP."""
+
+    alpha: Positive = 1.0
+
+    def owners(self, labels: Array, count: int, rng: Generator) -> Array:
+        labels = np.unique(labels, return_inverse=True)[1]
+        left = np.bincount(labels)
+        concentration = self.alpha * left / len(labels)
+        dealt = []
+        for client in range(count):
+            size = len(labels) // count + (client < len(labels) % count)
+            taken = np.minimum(rng.multinomial(size, _dirichlet(concentration, rng)), left)
+            if shortfall := size - taken.sum():  # a class ran dry: the others fill in, by what they have left
+                taken += rng.multivariate_hypergeometric(left - taken, shortfall)
+            left -= taken
+            dealt.append(np.repeat(np.arange(len(left)), taken))
+        clients = np.repeat(np.arange(count), [len(part) for part in dealt])
+        owners = np.empty(len(labels), np.int64)
+        owners[_by_label(labels, rng)] = clients[np.argsort(np.concatenate(dealt), kind="stable")]
+        return owners
+
+
+class Shards(Dealt):
+    """Rows are sorted by label and cut into equal shards; each client draws `per_client` of them."""
+
+    per_client: Count = 2
+
+    def least_rows(self) -> int:
+        return self.per_client
+
+    def owners(self, labels: Array, count: int, rng: Generator) -> Array:
+        shards = count * self.per_client
+        owners = np.empty(len(labels), np.int64)
+        owners[_by_label(labels, rng)] = (rng.permutation(shards) % count)[
+            np.arange(len(labels)) * shards // len(labels)
+        ]
+        return owners
+
+
+class ByColumn(Settings):
+    """One client for each value of a column."""
+
+    column: str
+
+    def group(self, table: Table) -> Population:
+        text = table.text(self.column)
+        table.refuse(text.codes < 0, f"column {self.column!r} is empty, so the row has no client. Fill it in.")
+        return Population.from_owners(text.positions_in(natural_order(list(text.counts()))))
+
+
+Partition = Dealt | ByColumn
+PARTITIONS: dict[str, type[Partition]] = {
+    "iid": Iid,
+    "dirichlet": Dirichlet,
+    "label-mix": LabelMix,
+    "quantity": Quantity,
+    "shards": Shards,
+    "column": ByColumn,
+}
+
+
+def _by_label(labels: Array, rng: Generator) -> Array:
+    return np.lexsort((rng.random(len(labels)), labels))
+
+
+def _dirichlet(alphas: Array, rng: Generator) -> Array:
+    """Drawn in logarithms, since gamma draws for a tiny alpha all underflow to zero."""
+    logs = np.log(rng.gamma(alphas + 1)) - rng.exponential(size=len(alphas)) / np.maximum(alphas, 1e-300)
+    shares = np.exp(logs - logs.max())
+    return shares / shares.sum()

@@ -1,0 +1,42 @@
+"""Choosing rows: held-out sets, the server's labels and long tails. `labels` are class numbers from 0."""
+
+import numpy as np
+
+from fedloom.data.table import Array
+
+
+def shuffled_ranks(groups: Array, rng: np.random.Generator) -> Array:
+    """Each row's place in a random order of its own group."""
+    order = rng.permutation(len(groups))
+    order = order[np.argsort(groups[order], kind="stable")]
+    sizes = np.bincount(groups)
+    ranks = np.empty(len(groups), np.int64)
+    ranks[order] = np.arange(len(groups)) - np.repeat(sizes.cumsum() - sizes, sizes)
+    return ranks
+
+
+def hold_out(labels: Array, fraction: float, rng: np.random.Generator) -> Array:
+    """Marks that fraction of the rows, spread evenly over the classes. Every class keeps a row."""
+    sizes = np.bincount(labels)
+    ranks = shuffled_ranks(labels, rng)
+    urgency = np.where(ranks == sizes[labels] - 1, np.inf, (ranks + rng.random(len(sizes))[labels]) / sizes[labels])
+    count = min(max(1, round(fraction * len(labels))), int(np.isfinite(urgency).sum()))
+    held = np.zeros(len(labels), bool)
+    held[np.argsort(urgency, kind="stable")[:count]] = True
+    return held
+
+
+def long_tail(labels: Array, imbalance: float, rng: np.random.Generator) -> Array:
+    """Marks the rows that remain when class sizes fall exponentially from the largest to 1/imbalance of it."""
+    sizes = np.bincount(labels)
+    by_size = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
+    exponents = -np.arange(len(by_size)) / max(1, len(by_size) - 1)
+    kept = np.zeros(len(sizes), np.int64)
+    kept[by_size] = np.maximum(1, np.floor(sizes.max() * imbalance**exponents + 1e-9))
+    return shuffled_ranks(labels, rng) < kept[labels]
+
+
+def quantile_bins(values: Array, count: int = 10) -> Array:
+    """Stand-in classes for a numeric label."""
+    edges = np.unique(np.quantile(values, np.linspace(0, 1, count + 1)[1:-1]))
+    return np.unique(np.searchsorted(edges, values), return_inverse=True)[1]

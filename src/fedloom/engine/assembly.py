@@ -1,0 +1,129 @@
+"""Builds the model for a data set and fills in every remaining default."""
+
+import copy
+import inspect
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedloom import plugins, seeds
+from fedloom.data.partitions import Population
+from fedloom.engine import defaults, hardware
+from fedloom.engine.dataset import Dataset
+from fedloom.engine.parts import Parts, described
+from fedloom.errors import FedloomError, suggest
+from fedloom.job.loading import LoadedJob
+from fedloom.job.schema import Job, Stop
+from fedloom.job.settings import JobError, Part
+from fedloom.models.catalog import MODELS, call_factory
+from fedloom.runtimes.client_state import ClientStates
+from fedloom.runtimes.host import Workload
+from fedloom.tasks.task import Task
+from fedloom.training.learner import Execution, seed_globals, training_loss
+from fedloom.training.lesson import Recipe
+from fedloom.training.optimizer import StepRule
+from fedloom.training.profile import check_fit, profile
+from fedloom.training.trainer import group_size
+
+_TRIAL_ROWS = 2
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job  # every default filled in
+    parts: Parts
+    dataset: Dataset
+    work: Workload
+    processes: int
+    threads: int
+
+
+def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states_folder: Path) -> Plan:
+    job, task, algorithm = dataset.job, dataset.task, parts.algorithm
+    assert job.clients.per_round
+    device = hardware.choose_device(job.runtime)
+    seed_globals(int(seeds.stream(job.seed, "model").integers(2**63)), _CPU)
+    module, model = _build_model(loaded, parts, task)
+    train = defaults.training(job, task, algorithm, float(dataset.population.sizes.mean()))
+    if train.augment != "none" and task.name != "image-classification":
+        raise JobError(f'train.augment = {train.augment!r} is for images, but the task is {task.name}. Use "none".')
+    job = defaults.rounds(job.model_copy(update={"model": model, "train": train, "stop": _stop(job, task)}))
+    recipe = _recipe(job, parts)
+
+    rows = len(dataset.examples["train"])
+    trial = task.batch(dataset.examples["train"], np.arange(_TRIAL_ROWS) % rows, _CPU)
+    check_fit(module, trial, task.target)
+    # Tables keep full precision unless asked: bf16 would round their features to three digits.
+    bf16_wanted = job.runtime.precision == "bf16" or (
+        job.runtime.precision == "auto" and task.name == "image-classification" and hardware.has_fast_bf16(device)
+    )
+    costs = profile(module, trial, partial(training_loss, task, recipe), bf16_wanted)
+    if job.runtime.precision == "bf16" and not costs.takes_bf16:
+        raise JobError('runtime.precision = "bf16", but the model fails in it. Use "auto" or "fp32".')
+
+    population = Population.from_owners(np.zeros(rows, np.int64)) if algorithm.pools_rows else dataset.population
+    per_round, largest = min(job.clients.per_round or 1, len(population)), int(population.sizes.max())
+    together = job.runtime.batch_clients and per_round > 1
+    group = group_size(module, trial.inputs, costs, recipe, largest) if together else 1
+    step_products = costs.products * min(recipe.batch_size, largest) * max(1, min(group, per_round // 2))
+    bf16 = costs.takes_bf16 and (job.runtime.precision == "bf16" or hardware.bf16_pays(step_products))
+    work = Workload(
+        algorithm=algorithm,
+        stages=parts.stages,
+        module=module,
+        task=task,
+        examples=dataset.examples,
+        population=population,
+        recipe=recipe,
+        cosine_rounds=job.rounds if train.schedule == "cosine" else None,
+        execution=Execution(device, bf16, costs, user_code=bool(parts.code)),
+        group_size=group,
+        sample=trial.inputs.contiguous(),
+        seed=job.seed,
+        states=ClientStates(states_folder),
+    )
+    return Plan(
+        job, parts, dataset, work, *hardware.processes_and_threads(job.runtime, device, per_round, step_products)
+    )
+
+
+def _build_model(loaded: LoadedJob, parts: Parts, task: Task) -> tuple[nn.Module, Part]:
+    part, own = parts.job.model or Part(name="auto"), parts.model
+    shape, outputs = task.features.shape, task.target.outputs
+    if own is None:
+        name = defaults.model_name(task) if part.name == "auto" else part.name
+        architecture = loaded.configure("model", part, MODELS[name])
+        return architecture.build(shape, outputs), described(name, architecture)
+    if isinstance(own, nn.Module):
+        return copy.deepcopy(own).to(_CPU).float(), Part(name=f"python:{type(own).__name__}")
+    if not callable(own):
+        raise FedloomError("model should be a torch.nn.Module, or a function or class that makes one.")
+    parameters = (
+        {} if part.name in MODELS else loaded.parameters("model", part, list(inspect.signature(own).parameters))
+    )
+    from_file = plugins.is_reference(part.name) and getattr(own, "__module__", "").startswith(plugins.MODULE_PREFIX)
+    name = part.name if from_file else f"python:{getattr(own, '__name__', type(own).__name__)}"
+    return call_factory(own, parameters, shape, outputs).to(_CPU).float(), Part(name=name, **parameters)
+
+
+def _recipe(job: Job, parts: Parts) -> Recipe:
+    train = job.train
+    assert train.optimizer and train.batch_size and train.augment and train.lr is not None
+    rule = StepRule(train.optimizer, train.lr, train.momentum or 0.0, train.nesterov, train.weight_decay)
+    return Recipe(rule, train.batch_size, train.epochs, train.steps, train.augment, parts.loss, parts.step)
+
+
+def _stop(job: Job, task: Task) -> Stop:
+    stop, known = job.stop.filled(metric=task.target.main_metric), task.target.metric_names
+    if stop.metric not in known:
+        raise JobError(f"stop.metric = {stop.metric!r} is not a score of this task. {suggest(str(stop.metric), known)}")
+    if defaults.stops_early(job) and not job.data.validation_fraction:
+        raise JobError("stopping is judged on validation rows, but data.validation_fraction is 0. Raise or remove it.")
+    if stop.metric in ("accuracy", "f1", "auc", "r2") and (stop.target or 0) > 1:
+        raise JobError(f"stop.target = {stop.target}, but {stop.metric} is a fraction. Write 0.9 for 90%.")
+    return stop

@@ -1,0 +1,41 @@
+"""Chooses the device, the precision and the number of processes."""
+
+import torch
+
+from fedloom.job.schema import Runtime
+from fedloom.job.settings import JobError
+
+_BF16_PRODUCTS = 10_000_000  # multiply-adds in a step; below this the casts cost more than they save
+_THREAD_PRODUCTS = 30_000_000  # the least work in a step for each thread
+
+
+def choose_device(runtime: Runtime) -> torch.device:
+    if runtime.device == "cpu" or (runtime.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = torch.device("cuda" if runtime.device == "auto" else runtime.device).index or 0
+    if index >= (found := torch.cuda.device_count()):
+        raise JobError(f'runtime.device = {runtime.device!r}, but torch sees {found} GPUs. Use "auto" or "cpu".')
+    return torch.device("cuda", index)
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
+def bf16_pays(step_products: int) -> bool:
+    return step_products >= _BF16_PRODUCTS
+
+
+def processes_and_threads(
+    runtime: Runtime, device: torch.device, per_round: int, step_products: int
+) -> tuple[int, int]:
+    """One thread for each worker is quickest. Only cores that would otherwise idle become extra threads."""
+    if device.type == "cuda":
+        return min(runtime.workers or 1, per_round), 1
+    from loky import cpu_count  # it knows of affinity masks and container quotas
+
+    cores = runtime.workers or cpu_count()
+    processes = min(cores, per_round)
+    return processes, max(1, min(cores // processes, step_products // _THREAD_PRODUCTS))

@@ -1,0 +1,55 @@
+"""What makes two runs the same run, so that one may resume the other."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from fedloom import plugins
+from fedloom.engine.assembly import Plan
+from fedloom.job.loading import CODE_KEYS, DATA_KEYS, dotted
+from fedloom.runs.export import tensors_digest
+
+# These change how long a run goes on, or where it runs, but not what a round computes.
+_FREE_KEYS = (
+    *DATA_KEYS,
+    "rounds",
+    "eval_every",
+    "stop.target",
+    "stop.patience",
+    "runtime.workers",
+    "runtime.device",
+    "runtime.batch_clients",
+)
+
+
+def identity(plan: Plan) -> dict[str, Any]:
+    settings = {k: v for k, v in dotted(plan.job.model_dump(exclude_none=True)) if k not in _FREE_KEYS}
+    for key in CODE_KEYS:  # files are known by their content, so a project may move
+        if plugins.is_reference(settings.get(key, "")):
+            settings[key] = Path(settings[key]).name
+    contents = plan.dataset.digests | plan.parts.code
+    if plan.parts.model is not None:
+        contents["model's starting weights"] = tensors_digest(plan.work.module.state_dict())
+    return json.loads(json.dumps({"settings": settings, "contents": contents}, default=repr))
+
+
+def difference(stored: dict[str, Any], current: dict[str, Any], job: dict[str, Any]) -> str | None:
+    """The first difference, in words. Changed files come first, since they move defaults too."""
+    named = dict(dotted(job))
+    before, now = stored["contents"], current["contents"]
+    changed = [key for key in before if key in now and before[key] != now[key] and key != "model's starting weights"]
+    for key in changed:
+        source = named.get(key) or named.get(f"{key}.name") or ""
+        names = ", ".join(source) if isinstance(source, list) else source
+        return f"{key}{f' ({names})' if names else ''} has changed since the checkpoint"
+    for key in stored["settings"] | current["settings"]:
+        old, new = stored["settings"].get(key), current["settings"].get(key)
+        if old != new:
+            return f"it holds another job: {key} was {_shown(old)} and is now {_shown(new)}"
+    return next(
+        (f"{key} changed since the checkpoint" for key in before | now if before.get(key) != now.get(key)), None
+    )
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else json.dumps(value)

@@ -1,0 +1,130 @@
+"""Turns the names in a job into objects, and refuses unsound pairings. Reads no data."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from fedloom import plugins
+from fedloom.aggregation.rules import RULES, Rule
+from fedloom.aggregation.stages import Clip, Stage
+from fedloom.algorithms.base import Algorithm
+from fedloom.algorithms.catalog import ALGORITHMS
+from fedloom.data.partitions import PARTITIONS, Partition
+from fedloom.errors import FedloomError
+from fedloom.job.loading import LoadedJob, choose
+from fedloom.job.schema import Job
+from fedloom.job.settings import JobError, Part, Settings
+from fedloom.models.catalog import MODELS
+from fedloom.training.lesson import Loss, Step
+
+
+@dataclass(frozen=True)
+class Given:
+    """Objects passed from Python. Each takes the place of the job's key for it."""
+
+    train: Any = None
+    test: Any = None
+    model: Callable[..., nn.Module] | nn.Module | None = None
+    algorithm: Algorithm | None = None
+    loss: Loss | None = None
+    step: Step | None = None
+
+
+@dataclass(frozen=True)
+class Parts:
+    job: Job  # with each part's parameters filled in
+    algorithm: Algorithm
+    rule: Rule
+    stages: list[Stage]
+    partition: Partition | None
+    model: Callable[..., nn.Module] | nn.Module | None  # the user's own
+    loss: Loss | None
+    step: Step | None
+    code: dict[str, str]  # a digest of each piece of the user's code
+
+
+def choose_parts(loaded: LoadedJob, given: Given) -> Parts:
+    job = loaded.job
+    code: dict[str, str] = {}
+
+    def own(key: str, passed: Any, reference: str | None) -> Any:
+        if passed is not None:
+            code[key] = plugins.code_digest(passed)
+            return passed
+        if reference is None:
+            return None
+        if not plugins.is_reference(reference):
+            raise JobError(f"{key} = {reference!r}: write FILE.py:FUNCTION.")
+        found = plugins.load(reference)
+        code[key] = plugins.file_digest(reference)
+        return found
+
+    def plugged(part: Part | None) -> str | None:
+        return part.name if part and plugins.is_reference(part.name) else None
+
+    algorithm, algorithm_part = _algorithm(loaded, own("algorithm", given.algorithm, plugged(job.algorithm)))
+    model = own("model", given.model, plugged(job.model))
+    if model is None and job.model is not None and job.model.name != "auto":
+        loaded.configure("model", job.model, choose("model.name", job.model.name, MODELS))
+    rule_part = job.aggregation.rule
+    rule = loaded.configure("aggregation.rule", rule_part, choose("aggregation.rule", rule_part.name, RULES))
+    partition, clients = None, job.clients
+    if part := job.clients.partition:
+        partition = loaded.configure("clients.partition", part, choose("clients.partition.name", part.name, PARTITIONS))
+        clients = clients.model_copy(update={"partition": described(part.name, partition)})
+    parts = Parts(
+        job.model_copy(update={"algorithm": algorithm_part, "clients": clients}),
+        algorithm,
+        rule,
+        [Clip(norm=job.aggregation.clip)] if job.aggregation.clip else [],
+        partition,
+        model,
+        own("train.loss", given.loss, job.train.loss),
+        own("train.step", given.step, job.train.step),
+        code,
+    )
+    _check_pairings(parts)
+    # The bounds send nothing, so there is nothing for a rule or a stage to act on.
+    return parts if algorithm.federated else dataclasses.replace(parts, rule=RULES["mean"](), stages=[])
+
+
+def described(name: str, settings: Settings) -> Part:
+    return Part(name=name, **settings.model_dump(exclude_none=True))
+
+
+def _algorithm(loaded: LoadedJob, own: Any) -> tuple[Algorithm, Part]:
+    part = loaded.job.algorithm
+    if isinstance(own, Algorithm):
+        return own, described(f"python:{type(own).__name__}", own)
+    if own is None and part.name in RULES:
+        raise JobError(f'{part.name} is a rule that works with any algorithm. Set aggregation.rule = "{part.name}".')
+    kind = own or choose("algorithm.name", part.name, ALGORITHMS)
+    if not (inspect.isclass(kind) and issubclass(kind, Algorithm)):
+        raise FedloomError(f"The algorithm {part.name} should be a subclass of fedloom.Algorithm or fedloom.FedAvg.")
+    algorithm = loaded.configure("algorithm", part, kind)
+    passed = own is not None and not plugins.is_reference(part.name)
+    return algorithm, described(f"python:{kind.__name__}" if passed else part.name, algorithm)
+
+
+def _check_pairings(parts: Parts) -> None:
+    job, algorithm = parts.job, parts.algorithm
+    name, rule = job.algorithm.name, job.aggregation.rule.name
+    if parts.loss and parts.step:
+        raise JobError("give a loss or a step, not both: a step computes its own loss.")
+    if algorithm.needs_sgd and job.train.optimizer not in (None, "sgd"):
+        raise JobError(f'{name} corrects for steps of SGD, not {job.train.optimizer}. Set train.optimizer = "sgd".')
+    if algorithm.needs_mean and parts.rule.gathers:
+        raise JobError(
+            f'{name} relies on the mean, so aggregation.rule = "{rule}" would be wrong. Use fedavg or fedopt.'
+        )
+    if job.privacy.secure_aggregation:
+        if algorithm.gathers or parts.rule.gathers:
+            raise JobError(
+                f"{name if algorithm.gathers else rule} needs single updates, which secure aggregation hides. "
+                "Set privacy.secure_aggregation = false."
+            )
+        raise JobError("this version simulates only, and has no secure aggregation. Remove privacy.secure_aggregation.")

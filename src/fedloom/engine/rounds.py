@@ -1,0 +1,197 @@
+"""The loop over rounds."""
+
+import logging
+import time
+from collections import Counter
+from typing import Any, Protocol
+
+from fedloom.aggregation.total import is_finite
+from fedloom.algorithms.base import Scores, State
+from fedloom.engine import stopping
+from fedloom.engine.assembly import Plan
+from fedloom.engine.health import Health
+from fedloom.engine.server import RoundServer
+from fedloom.engine.stopping import Best
+from fedloom.errors import DivergedError, FedloomError, blaming_user_code
+from fedloom.messages import NothingToAverage, Record
+from fedloom.runs.folder import RunFolder
+from fedloom.runtimes.calls import Runtime
+from fedloom.training.learner import seed_globals
+from fedloom.training.network import Network
+
+log = logging.getLogger("fedloom")
+
+_CHECKPOINT_SECONDS = 2.0
+_MOST_WARNINGS = 5
+
+
+class Progress(Record):
+    """Everything that the next round depends on. This is the checkpoint."""
+
+    round: int = 0
+    state: Any = None
+    calls: int = 0
+    versions: dict[int, int] | None = None  # of each client's state
+    best: Best | None = None
+    health: Health = Health()
+    warnings: tuple[str, ...] = ()
+    metrics_bytes: int = 0
+    seconds: float = 0.0
+
+
+class Outcome(Record):
+    progress: Progress
+    kept: Best | None
+    test: Scores | None
+    stopped: str
+
+
+class Observer(Protocol):
+    def started(self, plan: Plan, done: int) -> None: ...
+
+    def round_ended(self, line: dict[str, Any]) -> None: ...
+
+
+class Rounds:
+    def __init__(self, plan: Plan, runtime: Runtime, folder: RunFolder, progress: Progress, began: float) -> None:
+        assert plan.job.rounds
+        self._plan, self._runtime, self._folder = plan, runtime, folder
+        self._algorithm, self._job, self._last = plan.parts.algorithm, plan.job, plan.job.rounds
+        self._origin = began - progress.seconds
+        self._saved = progress
+        self._saved_at = -_CHECKPOINT_SECONDS + time.perf_counter()
+        if progress.state is None:
+            with blaming_user_code():
+                progress = progress.replace(state=self._algorithm.start(Network(plan.work.module).read()))
+        self._progress = self._good = progress
+        self._test: tuple[int, Scores] | None = None
+
+    def run(self, observer: Observer) -> Outcome:
+        observer.started(self._plan, self._progress.round)
+        mark = time.perf_counter()
+        while self._progress.round < self._last and not self._reason_to_stop():
+            line = self._train(mark)
+            self._score(line)
+            mark = time.perf_counter()
+            self._record(line)
+            observer.round_ended(line)
+        self._save(self._progress)
+        return self._outcome()
+
+    def _train(self, mark: float) -> dict[str, Any]:
+        before = self._progress
+        server = self._server(before.round + 1)
+        if self._plan.work.execution.user_code:
+            seed_globals(int(server.rng.integers(2**63)), self._plan.work.execution.device)
+        try:
+            with blaming_user_code(passing=NothingToAverage):
+                state = self._algorithm.round(before.state, server)
+            versions = (before.versions or {}) | server.new_versions if server.new_versions else before.versions
+        except NothingToAverage:
+            state, versions = before.state, before.versions
+        if not isinstance(state, State):
+            raise FedloomError(f"The algorithm's round() returned {type(state).__name__}. Return a fedloom.State.")
+        accounts = server.accounts
+        health = before.health.after(accounts)
+        self._progress = before.replace(
+            round=server.round, state=state, calls=server.calls, versions=versions, health=health
+        )
+        for reason, count in Counter(accounts.left_out.values()).items():
+            client = min(client for client, own in accounts.left_out.items() if own == reason)
+            others = f", and so were {count - 1} more" if count > 1 else ""
+            self._warn(f"Round {server.round}: client {client}'s update was left out because {reason}{others}.")
+        if not is_finite(state.weights.parameters):
+            raise self._diverged("the model's weights became NaN or infinite")
+        if health.has_diverged(len(self._plan.work.population), server.round == self._last):
+            raise self._diverged(health.symptom)
+        if health.good_rounds > before.health.good_rounds and (stall := health.stall(server.round == self._last)):
+            self._warn(stall, always=True)
+        if server.round == self._last and not health.good_rounds:
+            self._warn("No client replied in any round, so the model is untrained. Lower clients.dropout.", always=True)
+        line = {
+            "round": server.round,
+            "seconds": round(time.perf_counter() - mark, 6),
+            "bytes_up": accounts.bytes_up,
+            "bytes_down": accounts.bytes_down,
+            "clients": len(accounts.used - accounts.left_out.keys()),
+            "dropped": len(server.dropped),
+            "left_out": len(accounts.left_out),
+        }
+        return line | ({"train_loss": losses[0]} if (losses := accounts.mean_losses()) else {})
+
+    def _score(self, line: dict[str, Any]) -> None:
+        number, every, began = self._progress.round, self._job.eval_every, time.perf_counter()
+        if "validation" in self._plan.work.examples and number % self._job.stop.every == 0:
+            line["validation"], best = self._validate()
+            self._progress = self._progress.replace(best=best)
+        if (every and number % every == 0) or number == self._last or self._reason_to_stop():
+            line |= {"test": test.metrics} if (test := self._current_test()) else {}
+        if "test" in line or "validation" in line:
+            line["scoring_seconds"] = round(time.perf_counter() - began, 6)
+
+    def _record(self, line: dict[str, Any]) -> None:
+        size = self._folder.append_metrics(line)
+        self._progress = self._progress.replace(metrics_bytes=size, seconds=time.perf_counter() - self._origin)
+        if not self._progress.health.bad_rounds:
+            self._good = self._progress
+            self._plan.work.states.drop_outdated(self._progress.versions or {})
+            if time.perf_counter() - self._saved_at >= _CHECKPOINT_SECONDS:
+                self._save(self._progress)
+
+    def _save(self, progress: Progress) -> None:
+        if progress.round > self._saved.round and self._folder.is_kept:
+            states = self._plan.work.states
+            states.before_checkpoint()
+            self._folder.write_checkpoint(progress)
+            states.after_checkpoint(progress.versions or {})
+            self._saved, self._saved_at = progress, time.perf_counter()
+
+    def _validate(self) -> tuple[dict[str, float], Best | None]:
+        progress = self._progress
+        metrics = self._scores("validation").metrics
+        best = stopping.improved(self._job.stop, progress.best, progress.round, progress.state.weights, metrics)
+        if best is not None and not self._algorithm.shares_model:
+            best = best.replace(test=self._current_test())
+        return metrics, best or progress.best
+
+    def _current_test(self) -> Scores | None:
+        if "test" not in self._plan.work.examples:
+            return None
+        if self._test is None or self._test[0] != self._progress.round:
+            self._test = self._progress.round, self._scores("test")
+        return self._test[1]
+
+    def _scores(self, split: Any) -> Scores:
+        with blaming_user_code():
+            return self._algorithm.score(self._progress.state, self._server(self._progress.round), split)
+
+    def _outcome(self) -> Outcome:
+        progress, best = self._progress, self._progress.best
+        if "validation" in self._plan.work.examples and progress.round % self._job.stop.every:
+            _, best = self._validate()  # not saved, so that a longer run goes on as if it had never stopped
+        if best is None or best.round == progress.round or "test" not in self._plan.work.examples:
+            test = self._current_test()
+        else:
+            test = best.test or self._server(progress.round).score(best.weights, "test")
+        return Outcome(progress, best, test, self._reason_to_stop() or "rounds")
+
+    def _server(self, number: int) -> RoundServer:
+        return RoundServer(self._plan, self._runtime, number, self._progress.calls, self._progress.versions or {})
+
+    def _reason_to_stop(self) -> str | None:
+        return stopping.reason_to_stop(self._job.stop, self._progress.best, self._progress.round)
+
+    def _warn(self, message: str, always: bool = False) -> None:
+        """Past a few warnings, only the counts in the metrics go on."""
+        if always or len(self._progress.warnings) < _MOST_WARNINGS:
+            log.warning(message)
+            self._progress = self._progress.replace(warnings=(*self._progress.warnings, message))
+
+    def _diverged(self, symptom: str) -> DivergedError:
+        self._save(self._good)
+        kept = f" The checkpoint of round {self._good.round} is kept." if self._folder.is_kept else ""
+        rates = "train.lr" + (" or algorithm.lr" if hasattr(self._algorithm, "lr") else "")
+        return DivergedError(
+            f"Training diverged in round {self._progress.round}: {symptom}.{kept} "
+            f"Lower {rates}, or set aggregation.clip."
+        )

@@ -1,0 +1,139 @@
+"""The server's view of one round: it draws the cohort, makes calls and keeps the accounts."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fedloom import seeds
+from fedloom.aggregation.total import add_up
+from fedloom.algorithms.base import ClientStep, Scores, Split
+from fedloom.algorithms.client import adjusted
+from fedloom.engine.assembly import Plan
+from fedloom.errors import FedloomError
+from fedloom.messages import NothingToAverage, Weighted, flatten, payload_bytes
+from fedloom.runtimes.calls import WRONG_SHAPE, Call, Replies, Runtime
+from fedloom.training.learner import Learner
+from fedloom.training.lesson import Lesson, Trained
+from fedloom.weights import Weights
+
+
+@dataclass
+class Accounts:
+    bytes_up: int = 0
+    bytes_down: int = 0
+    losses: list[tuple[Weighted, Weighted]] = field(default_factory=list)  # the mean loss, and the first batch's
+    used: set[int] = field(default_factory=set)
+    left_out: dict[int, str] = field(default_factory=dict)
+
+    def mean_losses(self) -> tuple[float, float] | None:
+        loss, first = add_up(self.losses) if self.losses else (Weighted(0.0, 0.0), None)
+        return (loss.mean, first.mean) if loss.weight else None
+
+
+class RoundServer:
+    def __init__(self, plan: Plan, runtime: Runtime, round: int, calls: int, versions: Mapping[int, int]) -> None:
+        """`calls` and `versions` are as the last round left them."""
+        clients, population = plan.job.clients, plan.work.population
+        assert clients.count and clients.per_round
+        self._plan, self._runtime, self._first_call, self._earlier_versions = plan, runtime, calls, versions
+        self.round, self.calls = round, calls
+        self.client_count, self.per_round, self.row_count = clients.count, clients.per_round, len(population.order)
+        self.rng = seeds.stream(plan.job.seed, "server", round)
+        self.accounts = Accounts()
+        self.new_versions: dict[int, int] = {}
+        draw = seeds.stream(plan.job.seed, "cohort", round)
+        self.cohort = sorted(draw.choice(len(population), min(self.per_round, len(population)), replace=False).tolist())
+        dropout = clients.dropout if plan.parts.algorithm.federated else 0
+        self.dropped = set(np.compress(draw.random(len(self.cohort)) < dropout, self.cohort).tolist())
+
+    @property
+    def learner(self) -> Learner:
+        return self._runtime.learner
+
+    def sum(self, step: ClientStep, message: Any = None, clients: Sequence[int] | None = None) -> Any:
+        rule = self._plan.parts.rule
+        replies = self._call(step, message, clients, {}, summed=not rule.gathers, one_form=True)
+        if not replies:
+            raise NothingToAverage
+        contents = [reply.content[0] for reply in replies]
+        return rule.reduce(contents) if rule.gathers else contents[0]
+
+    def gather(
+        self,
+        step: ClientStep,
+        message: Any = None,
+        clients: Sequence[int] | None = None,
+        *,
+        each: Mapping[int, Any] | None = None,
+    ) -> dict[int, Any]:
+        if not self._plan.parts.algorithm.gathers:
+            raise FedloomError("An algorithm that calls server.gather must say so: add `gathers = True` to its class.")
+        own = {int(client): value for client, value in (each or {}).items()}
+        replies = self._call(step, message, clients, own, summed=False, one_form=False)
+        if not replies:
+            raise NothingToAverage
+        return {reply.clients[0]: reply.content[0] for reply in replies}
+
+    def train(self, weights: Weights, *, shift: Any = None, rows: Any = None, **changes: Any) -> Trained:
+        work = self._plan.work
+        if (examples := work.examples.get("server")) is None:
+            raise FedloomError("The algorithm trains on the server, which has no rows. Set server.labels_per_class.")
+        chosen = np.arange(len(examples))[slice(None) if rows is None else rows]
+        recipe = adjusted(work.recipe_at(self.round), changes)
+        return self.learner.train(Lesson(weights, examples, chosen, self.rng, recipe, shift))
+
+    def score(self, weights: Weights, split: Split) -> Scores:
+        if split not in self._plan.work.examples:
+            raise FedloomError(f"The algorithm scores {split} rows, but there are none. Set data.{split}_fraction.")
+        target, sums = self._plan.work.task.target, self._runtime.score(weights, split)
+        return Scores(target.metrics(sums), target.details(sums))
+
+    def _call(
+        self,
+        step: ClientStep,
+        message: Any,
+        clients: Sequence[int] | None,
+        own: dict[int, Any],
+        summed: bool,
+        one_form: bool,
+    ) -> list[Replies]:
+        algorithm, accounts = self._plan.parts.algorithm, self.accounts
+        if (name := getattr(step, "__name__", step)) not in algorithm.client_steps:
+            raise FedloomError(f"{name} is not a client step. List it in the algorithm's `client_steps`.")
+        asked = self.cohort if clients is None else sorted(set(map(int, clients)))
+        if asked and not 0 <= asked[0] <= asked[-1] < len(self._plan.work.population):
+            raise FedloomError(
+                f"The algorithm calls a client that does not exist. They are 0 to {self.client_count - 1}."
+            )
+        present = [client for client in asked if client not in self.dropped]
+        versions = {c: v for c in present if (v := self.new_versions.get(c) or self._earlier_versions.get(c))}
+        self.calls += 1
+        call = Call(str(name), self.round, self.calls - self._first_call, self.calls, summed, message, own, versions)
+        answer = self._runtime.run(call, present)
+
+        replies = _commonest_form(answer.replies) if one_form else answer.replies
+        used = {client for reply in replies for client in reply.clients}
+        accounts.used |= used
+        accounts.left_out |= {
+            client: answer.left_out.get(client, WRONG_SHAPE) for client in present if client not in used
+        }
+        accounts.losses += [reply.content[1:] for reply in replies]
+        if algorithm.federated:
+            common = payload_bytes(flatten(message)[0])
+            accounts.bytes_down += sum(payload_bytes(flatten(own[c])[0]) if c in own else common for c in asked)
+            accounts.bytes_up += answer.bytes_up
+        self._plan.work.states.note_written(answer.wrote_state, call.number)
+        self.new_versions |= {client: call.number for client in answer.wrote_state if client in used}
+        return replies
+
+
+def _commonest_form(replies: list[Replies]) -> list[Replies]:
+    """Replies that cannot be added to those of most clients are taken to be the wrong ones."""
+    votes: Counter[str] = Counter()
+    for reply in replies:
+        votes[reply.form] += len(reply.clients)
+    form = max(votes, key=votes.__getitem__, default=None)
+    return [reply for reply in replies if reply.form == form]

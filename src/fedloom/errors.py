@@ -1,0 +1,49 @@
+"""Errors that reach the user as one message."""
+
+import difflib
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_LIBRARY_FOLDERS = (
+    str(Path(__file__).parent),
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    "<frozen",
+    "<eval_with_key",
+)
+
+
+class FedloomError(Exception):
+    """A problem that the user can mend. Its message names the cause and the remedy."""
+
+
+class DivergedError(FedloomError):
+    """Training left the range of finite, useful numbers."""
+
+
+def suggest(word: str, known: Iterable[str], kind: str = "choices") -> str:
+    """A sentence that offers the nearest known word, or else lists them."""
+    words = list(known)
+    by_lower = {known_word.lower(): known_word for known_word in words}
+    if nearest := difflib.get_close_matches(word.lower(), by_lower, n=1):
+        return f"Did you mean {by_lower[nearest[0]]!r}?"
+    if not words:
+        return f"There are no {kind} here."
+    return f"The {kind} are: {', '.join(words[:30])}{', ...' if len(words) > 30 else ''}."
+
+
+@contextmanager
+def blaming_user_code(passing: type[Exception] = FedloomError) -> Iterator[None]:
+    """Turns an exception that passed through the user's own code into a message with its file and line."""
+    try:
+        yield
+    except (FedloomError, passing):
+        raise
+    except Exception as error:
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_LIBRARY_FOLDERS)]
+        if not frames:
+            raise
+        place = frames[-1]
+        raise FedloomError(f"{place.filename}, line {place.lineno}: {type(error).__name__}: {error}") from error

@@ -1,0 +1,1 @@
+"""The job file: validated data that names the parts of a run."""

@@ -1,0 +1,109 @@
+"""Every key of a job. A key left as None gets a default that suits the data, the model and the algorithm."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from fedloom.job.settings import Part, Settings
+
+Count = Annotated[int, Field(ge=1)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+NonNegative = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+TaskName = Literal["image-classification", "tabular-classification", "tabular-regression"]
+
+
+class Data(Settings):
+    task: TaskName | None = None
+    train: Names | None = None
+    test: Names | None = None
+    input: Names | None = None
+    label: str | None = None
+    id: str | None = None
+    categorical: Names | None = None
+    classes: list[str | int] | None = None
+    scale: bool | None = None
+    image_size: Annotated[list[Count], Field(min_length=2, max_length=2)] | None = None
+    test_fraction: Fraction | None = None
+    validation_fraction: Fraction | None = None
+    imbalance: Annotated[float, Field(ge=1)] = 1.0
+
+
+class Server(Settings):
+    labels_per_class: Annotated[int, Field(ge=0)] = 0
+
+
+class Clients(Settings):
+    count: Count | None = None
+    per_round: Count | None = None
+    dropout: Annotated[float, Field(ge=0, le=1)] = 0.0
+    partition: Part | None = None
+
+
+class Train(Settings):
+    epochs: Count | None = None
+    steps: Count | None = None
+    batch_size: Count | None = None
+    optimizer: Literal["sgd", "adam", "adamw"] | None = None
+    lr: NonNegative | None = None
+    momentum: Fraction | None = None
+    nesterov: bool = False
+    weight_decay: NonNegative = 0.0
+    schedule: Literal["constant", "cosine"] = "constant"
+    augment: Literal["none", "crop", "flip", "crop-flip"] | None = None
+    loss: str | None = None
+    step: str | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.epochs and self.steps:
+            raise ValueError("set epochs or steps, not both.")
+        if self.loss and self.step:
+            raise ValueError("set loss or step, not both: a step computes its own loss.")
+        if self.optimizer not in (None, "sgd") and (self.momentum or self.nesterov):
+            raise ValueError(f"momentum and nesterov belong to sgd, not {self.optimizer}. Remove them.")
+        if self.nesterov and self.momentum == 0:
+            raise ValueError("nesterov needs a momentum above 0.")
+        return self
+
+
+class Aggregation(Settings):
+    rule: Part = Part(name="mean")
+    clip: Positive | None = None
+
+
+class Stop(Settings):
+    metric: str | None = None
+    target: float | None = None
+    patience: Count | None = None
+    min_delta: NonNegative = 0.0
+    every: Count = 1
+
+
+class Runtime(Settings):
+    name: Literal["local"] = "local"
+    workers: Count | None = None
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    batch_clients: bool = True
+
+
+class Privacy(Settings):
+    secure_aggregation: bool = False
+
+
+class Job(Settings):
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    rounds: Count | None = None
+    eval_every: Annotated[int, Field(ge=0)] | None = None
+    data: Data = Data()
+    server: Server = Server()
+    clients: Clients = Clients()
+    model: Part | None = None
+    train: Train = Train()
+    algorithm: Part = Part(name="fedavg")
+    aggregation: Aggregation = Aggregation()
+    stop: Stop = Stop()
+    runtime: Runtime = Runtime()
+    privacy: Privacy = Privacy()

@@ -1,0 +1,45 @@
+"""Models by name."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+
+from fedloom.errors import FedloomError, blaming_user_code, suggest
+from fedloom.job.settings import JobError
+from fedloom.models.resnet import ResNet8, ResNet18, ResNet50
+from fedloom.models.simple import Architecture, Cnn, Linear, Mlp
+
+MODELS: dict[str, type[Architecture]] = {
+    "linear": Linear,
+    "mlp": Mlp,
+    "cnn": Cnn,
+    "resnet8": ResNet8,
+    "resnet18": ResNet18,
+    "resnet50": ResNet50,
+}
+
+
+def call_factory(
+    factory: Callable[..., Any], parameters: Mapping[str, Any], input_shape: list[int], outputs: int
+) -> nn.Module:
+    """Calls a user's function with the job's parameters, and with `input_shape` and `outputs` if it names them."""
+    signature = inspect.signature(factory)
+    offered = {"input_shape": tuple(input_shape), "outputs": outputs}
+    arguments = {name: value for name, value in offered.items() if name in signature.parameters} | dict(parameters)
+    name = getattr(factory, "__name__", "the model function")
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+        for key in parameters.keys() - signature.parameters.keys():
+            raise JobError(f"unknown key 'model.{key}'. {suggest(key, signature.parameters, f'arguments of {name}')}")
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise JobError(
+            f"cannot call {name}: {error}. Give it under [model]; input_shape and outputs are supplied."
+        ) from None
+    with blaming_user_code():
+        module = factory(**arguments)
+    if not isinstance(module, nn.Module):
+        raise FedloomError(f"{name} returned {type(module).__name__}, but should return a torch.nn.Module.")
+    return module

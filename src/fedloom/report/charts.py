@@ -1,0 +1,78 @@
+"""Charts as inline SVG. They hold no text of the user's: names go in the page, where the template escapes them."""
+
+import io
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from fedloom.data.table import Array
+
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "fedloom",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#98a2b3",
+    "xtick.color": "#475467",
+    "ytick.color": "#475467",
+    "axes.labelcolor": "#475467",
+    "legend.frameon": False,
+}
+Series = tuple[Sequence[float], Sequence[float]]
+
+
+def colours(count: int) -> list[str]:
+    if count <= 20:
+        return [to_hex(matplotlib.colormaps["tab10" if count <= 10 else "tab20"](index)) for index in range(count)]
+    return [to_hex(colour) for colour in matplotlib.colormaps["turbo"](np.linspace(0, 1, count))]
+
+
+def lines(series: Mapping[str, Series], x_label: str, y_label: str, mark: int | None = None) -> str:
+    """`mark` is a round to point out."""
+    with matplotlib.rc_context(_STYLE):
+        axes = _axes(x_label, y_label, width=4.6)
+        for (name, (x, y)), colour in zip(series.items(), colours(len(series)), strict=True):
+            axes.plot(x, np.array(y, float), color=colour, label=name, marker="o" if len(x) <= 25 else "", markersize=3)
+        if mark is not None:
+            axes.axvline(mark, color="#98a2b3", linestyle=":", label="kept")
+        axes.grid(axis="y", color="#eaecf0")
+        if len(series) > 1 or mark is not None:
+            axes.legend()
+        return _svg(axes)
+
+
+def stacked_bars(counts: Array, palette: Sequence[str], x_label: str) -> str:
+    """One bar for each row of `counts`, and one colour for each column."""
+    with matplotlib.rc_context(_STYLE):
+        axes = _axes(x_label, "rows", width=9.6)
+        tops, centres = counts.cumsum(axis=1), np.arange(1, len(counts) + 1)
+        edges = np.stack([centres - 0.42, centres + 0.42], axis=1).ravel()
+        for column in reversed(range(counts.shape[1])):  # one outline for each colour keeps the page small
+            heights = np.stack([tops[:, column], np.zeros(len(counts))], axis=1).ravel()[:-1]
+            axes.stairs(heights, edges, fill=True, color=palette[column], linewidth=0)
+        axes.set_xlim(0.4, len(counts) + 0.6)
+        return _svg(axes)
+
+
+def _axes(x_label: str, y_label: str, width: float) -> Axes:
+    figure = Figure(figsize=(width, 2.7))
+    figure.subplots_adjust(left=0.72 / width, right=1 - 0.12 / width, bottom=0.17, top=0.94)
+    axes = figure.add_subplot(xlabel=x_label, ylabel=y_label)
+    axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    return axes
+
+
+def _svg(axes: Axes) -> str:
+    text = io.StringIO()
+    figure: Any = axes.figure
+    figure.savefig(text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    svg = text.getvalue()
+    return re.sub(r' id="[\w.]+_\d+"', "", svg[svg.index("<svg") :])  # ids that would repeat within the page

@@ -1,0 +1,119 @@
+"""report.html: one self-contained page about a run."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from fedloom.data.table import Array
+from fedloom.job.loading import CODE_KEYS, DATA_KEYS, assign, lookup
+from fedloom.report import charts
+from fedloom.runs.folder import job_text
+
+_MOST_BARS = 60
+_MOST_COLOURS = 20
+_MOST_CONFUSION = 20
+Lines = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Split:
+    owners: Array  # each row's client
+    strata: Array  # and its class
+    names: list[str] | None  # None where the strata are ranges of a number
+
+
+def run_page(job: Mapping[str, Any], summary: Mapping[str, Any], history: Lines, split: Split) -> str:
+    job = _without_folders(job)
+    details = summary["details"]
+    return render(
+        "run.html",
+        job=job,
+        job_text=job_text(job),
+        summary=summary,
+        curves=_curves(history, summary, job["stop"]["metric"]),
+        traffic=_traffic(history) if summary["bytes_down"] else None,
+        split=split_picture(split),
+        classes=details.get("classes"),
+        confusion=details.get("confusion") if len(details.get("classes", ())) <= _MOST_CONFUSION else None,
+        models=details.get("models"),
+        dropped=sum(line["dropped"] for line in history),
+        round_seconds=float(np.median([line["seconds"] for line in history])),
+    )
+
+
+def render(template: str, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("fedloom.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["score"] = lambda value: "n/a" if value is None else f"{value:.{4 if abs(value) < 100 else 1}f}"
+    environment.filters["count"] = "{:,}".format
+    return environment.get_template(template).render(**values)
+
+
+def split_picture(split: Split) -> dict[str, Any]:
+    sizes = np.bincount(split.owners)
+    order = np.argsort(-sizes, kind="stable")
+    shown = order[np.linspace(0, len(order) - 1, min(len(order), _MOST_BARS)).round().astype(int)]
+    bar = np.full(len(sizes), -1)
+    bar[shown] = np.arange(len(shown))
+    count = len(split.names) if split.names else int(split.strata.max()) + 1
+    names = split.names or [f"range {index + 1} of {count}" for index in range(count)]
+    # Beyond what colours can tell apart, neighbouring classes share one.
+    bands = np.array_split(np.arange(count), min(count, _MOST_COLOURS))
+    band_of = np.repeat(np.arange(len(bands)), [len(band) for band in bands])
+    rows = bar[split.owners] >= 0
+    counts = np.zeros((len(shown), len(bands)), np.int64)
+    np.add.at(counts, (bar[split.owners[rows]], band_of[split.strata[rows]]), 1)
+    labels = [names[band[0]] + (f" to {names[band[-1]]}" if len(band) > 1 else "") for band in bands]
+    palette = charts.colours(len(bands))
+    return {
+        "chart": charts.stacked_bars(counts, palette, "clients, largest first"),
+        "legend": list(zip(labels, palette, strict=True)),
+        "clients": len(sizes),
+        "shown": len(shown),
+        "sizes": [int(value) for value in (sizes.min(), np.median(sizes), sizes.max())],
+        "by_class": split.names is not None,
+    }
+
+
+def _curves(history: Lines, summary: Mapping[str, Any], metric: str) -> dict[str, str]:
+    def series(name: str) -> dict[str, charts.Series]:
+        found = {}
+        for split in ("test", "validation"):
+            if scored := [line for line in history if name in line.get(split, {})]:
+                found[split] = [line["round"] for line in scored], [line[split][name] for line in scored]
+        return found  # type: ignore[return-value]
+
+    losses = series("loss")
+    if trained := [line for line in history if "train_loss" in line]:
+        losses["training"] = [line["round"] for line in trained], [line["train_loss"] for line in trained]
+    panels = {metric: series(metric), "loss": losses}
+    return {name: charts.lines(s, "round", name, summary.get("best_round")) for name, s in panels.items() if s}
+
+
+def _traffic(history: Lines) -> str:
+    rounds = [line["round"] for line in history]
+    totals = {
+        name: list(accumulate(line[key] / 1e6 for line in history))
+        for name, key in (("to clients", "bytes_down"), ("from clients", "bytes_up"))
+    }
+    return charts.lines({name: (rounds, values) for name, values in totals.items()}, "round", "megabytes so far")
+
+
+def _without_folders(job: Mapping[str, Any]) -> dict[str, Any]:
+    """A page that is passed around should not show how its author's disk is laid out."""
+    short = copy.deepcopy(dict(job))
+    for key in (*DATA_KEYS, *CODE_KEYS):
+        if value := lookup(short, key):
+            assign(short, key, Path(value).name if isinstance(value, str) else [Path(path).name for path in value])
+    return short

@@ -1,0 +1,50 @@
+"""The seam under all server code: a call to clients, and the answer."""
+
+from typing import Any, Protocol
+
+from fedloom.aggregation.total import Subtotal
+from fedloom.algorithms.base import Split
+from fedloom.messages import Record
+from fedloom.tasks.targets import Sums
+from fedloom.training.learner import Learner
+from fedloom.weights import Weights
+
+NOT_FINITE = "it holds NaN or infinity"
+WRONG_SHAPE = "its shapes are wrong"
+
+
+class Call(Record):
+    step: str
+    round: int
+    turn: int  # counts the calls within the round
+    number: int  # counts the calls of the run, and names the version of any state that this one writes
+    summed: bool
+    message: Any
+    own_messages: dict[int, Any]  # these clients get their own instead
+    state_versions: dict[int, int]  # the committed version, for clients that have a state
+
+
+class Replies(Record):
+    """One client's reply, or the sum of the replies of one form. Each comes as (reply, loss, first loss)."""
+
+    form: str
+    clients: list[int]
+    content: Subtotal | Any
+
+
+class Answer(Record):
+    replies: list[Replies]
+    left_out: dict[int, str]  # with the reason
+    wrote_state: list[int]
+    bytes_up: int
+
+
+class Runtime(Protocol):
+    @property
+    def learner(self) -> Learner:
+        """For the server's own use."""
+
+    def run(self, call: Call, clients: list[int]) -> Answer:
+        """The answer depends on the call alone, not on the order in which clients finish."""
+
+    def score(self, weights: Weights, split: Split) -> Sums: ...

@@ -1,0 +1,170 @@
+"""Runs client steps and scoring in this process. Every runtime ends in a host."""
+
+import dataclasses
+import inspect
+import math
+from collections.abc import Coroutine, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from fedloom.aggregation.stages import Stage
+from fedloom.aggregation.total import Subtotal, Total, form_of, is_finite, shape_of
+from fedloom.algorithms.base import Algorithm
+from fedloom.algorithms.client import Client, Setting, Training
+from fedloom.data.partitions import Population
+from fedloom.errors import FedloomError, blaming_user_code
+from fedloom.messages import LazyVector, Record, Weighted, flatten, formed, map_parts, payload_bytes
+from fedloom.runtimes.calls import NOT_FINITE, WRONG_SHAPE, Answer, Call, Replies
+from fedloom.runtimes.client_state import ClientStates
+from fedloom.tasks.task import Examples, Task
+from fedloom.training.learner import Execution
+from fedloom.training.lesson import Lesson, Recipe, Trained
+from fedloom.training.trainer import Trainer
+from fedloom.weights import Update, Weights
+
+
+@dataclass(frozen=True)
+class Workload:
+    """All that a host needs. It is placed once and never changes."""
+
+    algorithm: Algorithm
+    stages: list[Stage]
+    module: nn.Module
+    task: Task
+    examples: dict[str, Examples]
+    population: Population
+    recipe: Recipe
+    cosine_rounds: int | None
+    execution: Execution
+    group_size: int
+    sample: Tensor
+    seed: int
+    states: ClientStates
+
+    def recipe_at(self, round: int) -> Recipe:
+        if self.cosine_rounds is None:
+            return self.recipe
+        lr = self.recipe.rule.lr * (1 + math.cos(math.pi * (round - 1) / self.cosine_rounds)) / 2
+        return dataclasses.replace(self.recipe, rule=dataclasses.replace(self.recipe.rule, lr=lr))
+
+
+class Steps(Record):
+    call: Call
+    groups: list[list[int]]  # clients that may share training steps
+
+
+class Scoring(Record):
+    weights: Weights
+    split: str
+    spans: list[tuple[int, int]]
+
+
+class Host:
+    def __init__(self, work: Workload, module: nn.Module) -> None:
+        """Takes over `module`, a copy of the workload's."""
+        self._work = work
+        self._trainer = Trainer(module, work.task, work.execution, work.sample if work.group_size > 1 else None)
+        self.learner = self._trainer.learner
+        start = self.learner.network.read()
+        self._update_shapes = (len(start.parameters),), (len(start.buffers) + len(start.counters),)
+
+    def serve(self, request: Steps | Scoring) -> Any:
+        with blaming_user_code():
+            return self._steps(request) if isinstance(request, Steps) else self._score(request)
+
+    def _score(self, request: Scoring) -> Subtotal:
+        total = Total()
+        for span in request.spans:
+            total.add(self.learner.score(request.weights, self._work.examples[request.split], np.arange(*span)))
+        return total.subtotal()
+
+    def _steps(self, request: Steps) -> Answer:
+        call, work = request.call, self._work
+        setting = Setting(self.learner, work.examples, work.recipe_at(call.round), work.seed, call.round, call.turn)
+        sums: dict[Any, tuple[Total, list[int]]] = {}
+        singles: list[Replies] = []
+        left_out: dict[int, str] = {}
+        wrote_state: list[int] = []
+        bytes_up = 0
+        for numbers in request.groups:
+            clients = [
+                Client(n, work.population.rows(n), setting, partial(work.states.read, n, call.state_versions.get(n, 0)))
+                for n in numbers
+            ]
+            for client, reply in zip(clients, self._replies(call, clients), strict=True):
+                leaves, outline = flatten((reply, client.loss, client.first_loss))
+                bytes_up += payload_bytes(leaves)
+                if fault := self._fault(reply, leaves):
+                    left_out[client.number] = fault
+                    continue
+                if work.stages:
+                    for stage in work.stages:
+                        reply = map_parts(Update, stage.prepare, reply)
+                    leaves, outline = flatten((reply, client.loss, client.first_loss))
+                form = form_of(leaves, outline)
+                if call.summed:
+                    total, members = sums.get(form) or sums.setdefault(form, (Total(), []))
+                    total.add_leaves(leaves, outline)
+                    members.append(client.number)
+                else:
+                    content = map_parts((LazyVector, Tensor), _detached, (reply, client.loss, client.first_loss))
+                    singles.append(Replies(repr(form), [client.number], content))
+                if client.state_changed:
+                    work.states.write(client.number, call.number, client.state)
+                    wrote_state.append(client.number)
+            for total, _ in sums.values():
+                total.settle()
+        summed = [Replies(repr(form), members, total.subtotal()) for form, (total, members) in sums.items()]
+        return Answer(summed + singles, left_out, wrote_state, bytes_up)
+
+    def _replies(self, call: Call, clients: Sequence[Client]) -> list[Any]:
+        """Runs each step until it awaits training, trains all that wait, and goes on until every step has replied."""
+        step = getattr(self._work.algorithm, call.step)
+        replies: dict[Client, Any] = {}
+        waiting: dict[Client, tuple[Coroutine[Lesson, Any, Any], Lesson]] = {}
+
+        def advance(client: Client, coroutine: Coroutine[Lesson, Any, Any], trained: Trained | None) -> None:
+            try:
+                lesson = coroutine.send(trained)
+            except StopIteration as stop:
+                replies[client] = stop.value
+                return
+            if not isinstance(lesson, Lesson):
+                raise FedloomError("A client step can await nothing but client.train(...).")
+            waiting[client] = coroutine, lesson
+
+        for client in clients:
+            self.learner.draw_from(client.rng)
+            reply = step(client, call.own_messages.get(client.number, call.message))
+            if inspect.iscoroutine(reply):
+                advance(client, reply, None)
+            else:
+                replies[client] = reply
+        while waiting:
+            running, waiting = waiting, {}
+            results = self._trainer.train([lesson for _, lesson in running.values()])
+            for (client, (coroutine, _)), trained in zip(running.items(), results, strict=True):
+                if not client.loss.weight:  # the first lesson is the one that starts from the server's model
+                    client.loss = Weighted.of(trained.loss, trained.rows)
+                    client.first_loss = Weighted.of(trained.first_loss, trained.rows)
+                self.learner.draw_from(client.rng)
+                advance(client, coroutine, trained)
+        if any(isinstance(reply, Training | Trained) for reply in replies.values()):
+            raise FedloomError("A client step should `await client.train(...)`, then return `trained.update()`.")
+        return [replies[client] for client in clients]
+
+    def _fault(self, reply: Any, leaves: list[Any]) -> str | None:
+        shapes: list[Any] = []
+        map_parts(Update, lambda u: shapes.append((shape_of(u.change.total), shape_of(u.statistics.total))), reply)
+        if any(shape != self._update_shapes for shape in shapes):
+            return WRONG_SHAPE
+        return None if all(map(is_finite, leaves)) else NOT_FINITE
+
+
+def _detached(value: LazyVector | Tensor) -> Tensor:
+    """A reply may be a view of the shared module, which the next client overwrites."""
+    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else formed(value)

@@ -1,0 +1,175 @@
+"""Worker processes on this machine, each with a host."""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import signal
+import socket
+import struct
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedloom import codec
+from fedloom.errors import FedloomError
+from fedloom.messages import Record
+from fedloom.runtimes.host import Host, Workload
+from fedloom.runtimes.process import keeping_freed_memory
+
+_LENGTH = struct.Struct("<Q")
+_SOCKET_BUFFER = 4 << 20
+
+
+class Failure(Record):
+    message: str
+    trace: str
+    expected: bool
+
+
+def can_fork(threads: int) -> bool:
+    """Neither OpenMP's threads nor autograd's, which exist wherever a GPU does, survive a fork."""
+    return sys.platform == "linux" and threads == 1 and not torch.accelerator.is_available()
+
+
+class Workers:
+    def __init__(self, work: Workload, count: int, threads: int, scratch: Path) -> None:
+        self._processes: list[Any] = []
+        self._channels: list[socket.socket] = []
+        self._parcel_path = scratch / "shared-data"
+        # Never written to: it closes when this process ends, however it ends, and takes the workers with it.
+        lifeline, self._lifeline = socket.socketpair()
+        try:
+            with lifeline:
+                self._start(work, count, threads, lifeline)
+        except BaseException:
+            self.close()
+            raise
+
+    def map(self, requests: Sequence[Any]) -> Iterator[Any]:
+        """Gives each worker one request. Results come in the order of the requests."""
+        for worker, request in enumerate(requests):
+            with self._watching(worker):
+                _send(self._channels[worker], request)
+        for worker in range(len(requests)):
+            channel = self._channels[worker]
+            ready = wait([channel, *(process.sentinel for process in self._processes)])
+            if channel not in ready:
+                raise self._death(next(i for i, p in enumerate(self._processes) if p.sentinel in ready))
+            with self._watching(worker):
+                result = _receive(channel)
+            if isinstance(result, Failure):
+                error = FedloomError(result.message) if result.expected else RuntimeError(result.message)
+                error.add_note(f"In a worker process:\n{result.trace}")
+                raise error
+            yield result
+
+    def close(self) -> None:
+        self._lifeline.close()
+        for process in self._processes:
+            process.kill()
+        for process in self._processes:
+            process.join()
+        for channel in self._channels:
+            channel.close()
+        self._parcel_path.unlink(missing_ok=True)
+
+    def _start(self, work: Workload, count: int, threads: int, lifeline: socket.socket) -> None:
+        payload: Any = work
+        forking = can_fork(threads)
+        if forking:
+            context: Any = multiprocessing.get_context("fork")
+        else:
+            from loky.backend import get_context  # unlike the standard spawn, it does not run the user's script again
+
+            from fedloom.runtimes.spawning import Parcel
+
+            context, payload = get_context("loky"), Parcel.pack(work, self._parcel_path)
+        for _ in range(count):
+            ours, theirs = socket.socketpair()
+            self._channels.append(ours)
+            for end in (ours, theirs):
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+            inherited = [self._lifeline, *self._channels] if forking else []
+            process = context.Process(target=_serve, args=(payload, theirs, lifeline, inherited, threads), daemon=True)
+            with theirs, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                process.start()
+            self._processes.append(process)
+
+    @contextlib.contextmanager
+    def _watching(self, worker: int) -> Iterator[None]:
+        try:
+            yield
+        except (ConnectionError, EOFError):
+            raise self._death(worker) from None
+
+    def _death(self, worker: int) -> FedloomError:
+        self._processes[worker].join(5)
+        code = self._processes[worker].exitcode or 0
+        cause = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
+        return FedloomError(
+            f"A worker process {cause}. If memory ran out, lower runtime.workers. Run the same command to resume."
+        )
+
+
+def _serve(
+    payload: Any, channel: socket.socket, lifeline: socket.socket, inherited: list[socket.socket], threads: int
+) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the main process answers it
+    for end in inherited:
+        end.close()
+    threading.Thread(target=_exit_with_parent, args=(lifeline,), daemon=True).start()
+    gc.freeze()  # collecting would copy the pages shared with the parent
+    torch.set_num_threads(threads)
+    host: Host | None = None
+    with keeping_freed_memory(), contextlib.suppress(ConnectionError, EOFError):
+        while True:
+            try:
+                if host is None:
+                    work = payload if isinstance(payload, Workload) else payload.unpack()
+                    host = Host(work, work.module)
+                _send(channel, host.serve(_receive(channel)))
+            except (ConnectionError, EOFError):
+                raise
+            except Exception as error:
+                if host is None:
+                    _read_frame(channel)
+                _send(channel, Failure(str(error), traceback.format_exc(), isinstance(error, FedloomError)))
+
+
+def _exit_with_parent(lifeline: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        lifeline.recv(1)
+    os._exit(1)
+
+
+def _send(channel: socket.socket, message: Any) -> None:
+    pieces = codec.encode(message)
+    channel.sendall(_LENGTH.pack(sum(map(len, pieces))))
+    for piece in filter(len, pieces):
+        channel.sendall(piece)
+
+
+def _receive(channel: socket.socket) -> Any:
+    return codec.decode(_read_frame(channel))
+
+
+def _read_frame(channel: socket.socket) -> memoryview:
+    return _read(channel, _LENGTH.unpack(_read(channel, _LENGTH.size))[0])
+
+
+def _read(channel: socket.socket, size: int) -> memoryview:
+    rest = buffer = np.empty(size, np.uint8).data
+    while rest:
+        if not (count := channel.recv_into(rest)):
+            raise EOFError
+        rest = rest[count:]
+    return buffer

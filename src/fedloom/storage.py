@@ -1,0 +1,43 @@
+"""Writing files so that a crash or a full disk leaves the old content or the new, never a mix."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fedloom.errors import FedloomError
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Explains a failure to write `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise FedloomError(
+            f"Cannot write {path}: {error.strerror or error}. Mend that, then run the same command to resume."
+        ) from error
+
+
+def write_atomically(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
+    draft = path.with_name(f".{path.name}.draft")
+    with writing(path):
+        try:
+            with draft.open("wb") as file:
+                file.writelines(pieces)
+            make_durable(draft)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        make_durable(path.parent)
+
+
+def make_durable(path: Path) -> None:
+    """Waits until a file, or the list of a folder's files, would survive a power cut."""
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

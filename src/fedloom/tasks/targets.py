@@ -1,0 +1,164 @@
+"""What a model is to predict: its targets, its loss, and its scores as sums that add up over owners of rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedloom.data.table import Array, Table
+from fedloom.errors import suggest
+from fedloom.tasks import statistics
+from fedloom.tasks.statistics import Survey
+
+Sums = dict[str, Any]
+LOWER_IS_BETTER = ("loss", "rmse", "mae")
+_AUC_BINS = 1 << 16
+_CONFUSION_CLASSES = 100
+
+
+@dataclass(frozen=True)
+class Classes:
+    column: str
+    names: list[str]
+    kind: Literal["classes"] = "classes"
+    main_metric: ClassVar[str] = "accuracy"
+
+    @property
+    def outputs(self) -> int:
+        return len(self.names)
+
+    @property
+    def metric_names(self) -> list[str]:
+        return ["accuracy", "f1", *(["auc"] if self.outputs == 2 else []), "loss"]
+
+    def encode(self, table: Table) -> Array:
+        text = table.text(self.column)
+        table.refuse(text.codes < 0, f"the label {self.column!r} is empty. Fill it in or remove the row.")
+        targets = text.positions_in(self.names)
+        if (targets < 0).any():
+            name = text.names[text.codes[targets.argmin()]]
+            raise table.error_at(
+                int(targets.argmin()),
+                f"the label {name!r} is not a class of the training rows. Correct it, or list all classes in "
+                f"data.classes. {suggest(name, self.names, 'classes')}",
+            )
+        return targets
+
+    def decode(self, outputs: Tensor) -> Array:
+        whole = all(name.lstrip("-").isdecimal() and str(int(name)) == name for name in self.names)
+        labels = np.array([int(name) for name in self.names] if whole else self.names)
+        return labels[outputs[:, : self.outputs].argmax(1).cpu().numpy()]
+
+    def shaped(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return outputs.float()
+
+    def row_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return functional.cross_entropy(outputs, targets, reduction="none")
+
+    def sums(self, outputs: Tensor, targets: Tensor) -> Sums:
+        count = self.outputs
+        predicted = outputs[:, :count].argmax(1)
+        sums = {
+            "loss": self.row_losses(outputs, targets).double().sum().item(),
+            "actual": targets.bincount(minlength=count),
+            "predicted": predicted.bincount(minlength=count),
+            "right": targets[predicted == targets].bincount(minlength=count),
+        }
+        if count <= _CONFUSION_CLASSES:
+            sums["confusion"] = (targets * count + predicted).bincount(minlength=count**2).view(count, count)
+        if count == 2:  # a histogram of margins, fine near zero and coarser far from it
+            margins = (100 * (outputs[:, 1] - outputs[:, 0]).double()).nan_to_num().asinh() / 24 + 0.5
+            bins = (margins * _AUC_BINS).clamp(0, _AUC_BINS - 1).long()
+            sums["margins"] = (targets * _AUC_BINS + bins).bincount(minlength=2 * _AUC_BINS).view(2, -1).int()
+        return sums
+
+    def metrics(self, sums: Sums) -> dict[str, float]:
+        actual, predicted, right = (sums[key].double() for key in ("actual", "predicted", "right"))
+        seen = actual + predicted > 0
+        scores = {"accuracy": right.sum() / actual.sum(), "f1": (2 * right / (actual + predicted))[seen].mean()}
+        if "margins" in sums and actual.all():
+            negatives, positives = sums["margins"].double()
+            scores["auc"] = (positives * (negatives.cumsum(0) - negatives / 2)).sum() / actual.prod()
+        return {name: float(value) for name, value in (scores | {"loss": sums["loss"] / actual.sum()}).items()}
+
+    def details(self, sums: Sums) -> dict[str, Any]:
+        classes = [
+            {
+                "name": name,
+                "rows": actual,
+                "recall": right / actual if actual else None,
+                "precision": right / predicted if predicted else None,
+            }
+            for name, actual, predicted, right in zip(
+                self.names, *(sums[key].tolist() for key in ("actual", "predicted", "right")), strict=True
+            )
+        ]
+        return {"classes": classes} | ({"confusion": sums["confusion"].tolist()} if "confusion" in sums else {})
+
+
+@dataclass(frozen=True)
+class Values:
+    """Numbers to predict. The model works in standard units; scores other than the loss are in the label's own."""
+
+    column: str
+    mean: list[float]
+    std: list[float]
+    shape: list[int]  # of one row's label; empty for a single number
+    kind: Literal["values"] = "values"
+    main_metric: ClassVar[str] = "r2"
+    metric_names: ClassVar[list[str]] = ["r2", "rmse", "mae", "loss"]
+
+    @classmethod
+    def learn(cls, survey: Survey, column: str, shape: list[int], scale: bool) -> Values:
+        mean, std, _ = statistics.scaling(survey, [column])[column]
+        mean, std = (mean, std) if scale else (np.zeros_like(mean), np.ones_like(std))
+        return cls(column, mean.tolist(), std.tolist(), shape)
+
+    @property
+    def outputs(self) -> int:
+        return len(self.mean)
+
+    def encode(self, table: Table) -> Array:
+        values = table.numbers(self.column).reshape(len(table), -1)
+        if values.shape[1] != self.outputs:
+            raise table.error_at(0, f"the label has {values.shape[1]} values, but {self.outputs} in training rows.")
+        table.refuse(~np.isfinite(values), f"the label {self.column!r} is empty or infinite. Mend or remove the row.")
+        return ((values - np.array(self.mean)) / self.std).astype(np.float32).reshape(len(table), *self.shape)
+
+    def decode(self, outputs: Tensor) -> Array:
+        values = outputs.cpu().double().reshape(len(outputs), -1).numpy() * self.std + self.mean
+        return values.reshape(len(outputs), *self.shape)
+
+    def shaped(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """In the targets' shape, so that a loss cannot broadcast a column against a row."""
+        return outputs.float().reshape(targets.shape)
+
+    def row_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return (outputs - targets).square().reshape(len(targets), -1).mean(1)
+
+    def sums(self, outputs: Tensor, targets: Tensor) -> Sums:
+        actual = targets.double().reshape(len(targets), -1)
+        errors = outputs.double().reshape(actual.shape) - actual
+        parts = {"total": actual, "squares": actual**2, "squared_errors": errors**2, "absolute_errors": errors.abs()}
+        return {"rows": len(actual)} | {name: part.sum(0) for name, part in parts.items()}
+
+    def metrics(self, sums: Sums) -> dict[str, float]:
+        rows, std = sums["rows"], torch.tensor(self.std, dtype=torch.float64, device="cpu")
+        spread = sums["squares"] - sums["total"] ** 2 / rows
+        varied = bool((spread > 1e-12 * sums["squares"]).all())
+        scores = {"r2": (1 - sums["squared_errors"] / spread).mean()} if varied else {}
+        scores["rmse"] = (sums["squared_errors"] * std**2 / rows).mean().sqrt()
+        scores["mae"] = (sums["absolute_errors"] * std / rows).mean()
+        scores["loss"] = (sums["squared_errors"] / rows).mean()
+        return {name: float(value) for name, value in scores.items()}
+
+    def details(self, sums: Sums) -> dict[str, Any]:
+        return {}
+
+
+Target = Classes | Values

@@ -1,0 +1,1 @@
+"""The local training loop, for clients and server alike."""

@@ -1,0 +1,140 @@
+"""One model on one device: trains it for one client at a time, and scores it."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedloom.data.table import Array
+from fedloom.messages import LazyVector
+from fedloom.tasks.targets import Sums
+from fedloom.tasks.task import Batch, Examples, Task
+from fedloom.training.changes import Changes, DenseBlock
+from fedloom.training.layers import Noise, speed_up
+from fedloom.training.lesson import Lesson, Recipe, Trained
+from fedloom.training.network import Network
+from fedloom.training.optimizer import Optimizer
+from fedloom.training.profile import Profile, laid_out
+from fedloom.weights import Weights
+
+_SCORING_VALUES = 1 << 22  # activations of one scoring batch: few enough to stay in a CPU's cache
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How the arithmetic is done."""
+
+    device: torch.device
+    bf16: bool
+    profile: Profile
+    user_code: bool  # which may draw from numpy's and Python's global generators
+
+
+class Learner:
+    def __init__(self, module: nn.Module, task: Task, execution: Execution) -> None:
+        """Takes the module over."""
+        self.task, self.execution, self.device = task, execution, execution.device
+        self.noise = Noise()
+        speed_up(module, self.noise)
+        self.network = Network(module.to(self.device))
+        self._has_batch_norm = any(isinstance(layer, _BatchNorm) for layer in module.modules())
+
+    def train(self, lesson: Lesson) -> Trained:
+        network, recipe = self.network, lesson.recipe
+        module = self.model(lesson.weights)
+        tensors = list(network.parameters.values())
+        shifts = None if lesson.shift is None else list(network.split(lesson.shift).values())
+        optimizer = Optimizer(recipe.rule, tensors, shifts)
+        batches = self.schedule(lesson)
+        losses = []
+        for rows in batches:
+            with self.autocast(), self.steady_norms(module, len(rows)):
+                loss = training_loss(self.task, recipe, module, *self.begin_step(lesson, rows))
+            optimizer.step(torch.autograd.grad(loss, tensors, allow_unused=True))
+            losses.append(loss.detach().float().reshape(()))
+        end = network.read()
+        changes = Changes([DenseBlock(end.parameters.sub_(lesson.weights.parameters)[None])], torch.device("cpu"))
+        statistics = lesson.weights.statistics_until(end.buffers, end.counters)
+        return summarise(lesson, batches, LazyVector(changes, 0), statistics, torch.stack(losses).tolist())
+
+    def model(self, weights: Weights) -> nn.Module:
+        """The resident module, holding these weights until the next call."""
+        self.network.load(weights)
+        self.network.module.zero_grad()
+        return self.network.module.train()
+
+    def schedule(self, lesson: Lesson) -> list[Array]:
+        return lesson.recipe.batches(lesson.rows, lesson.rng, no_single_rows=self._has_batch_norm)
+
+    def begin_step(self, lesson: Lesson, rows: Array) -> Batch:
+        """The step's batch. Whatever is drawn at random from here on comes from this lesson's stream."""
+        self.draw_from(lesson.rng)
+        batch = self.task.augmented_batch(lesson.examples, rows, self.device, lesson.recipe.augment, lesson.rng)
+        return Batch(laid_out(batch.inputs, self.execution.profile.channels_last), batch.targets)
+
+    def draw_from(self, rng: np.random.Generator) -> None:
+        self.noise.rng = rng
+        if self.execution.user_code or self.device.type == "cuda":
+            # A generator of its own, so that the client's other draws do not depend on whether this runs.
+            seed_globals(int(rng.spawn(1)[0].integers(2**63)), self.device)
+
+    def autocast(self) -> contextlib.AbstractContextManager[object]:
+        return torch.autocast(self.device.type, torch.bfloat16) if self.execution.bf16 else contextlib.nullcontext()
+
+    @torch.no_grad()
+    def outputs(self, weights: Weights, examples: Examples, rows: Array) -> Batch:
+        """The model's outputs and the targets. Always in fp32, as the exported model will run."""
+        module, profile = self.model(weights).eval(), self.execution.profile
+        budget = _SCORING_VALUES * (64 if self.device.type == "cuda" else 1)
+        size = min(1024, max(16, budget // max(1, profile.activations)))
+        batches = (
+            self.task.batch(examples, rows[start : start + size], self.device) for start in range(0, len(rows), size)
+        )
+        pairs = [(module(laid_out(inputs, profile.channels_last)), targets) for inputs, targets in batches]
+        outputs, targets = (torch.cat(parts).cpu() for parts in zip(*pairs, strict=True))
+        return Batch(self.task.target.shaped(outputs, targets), targets)
+
+    def score(self, weights: Weights, examples: Examples, rows: Array) -> Sums:
+        return self.task.target.sums(*self.outputs(weights, examples, rows))
+
+    @contextlib.contextmanager
+    def steady_norms(self, module: nn.Module, rows: int) -> Iterator[None]:
+        """One row has no spread, so BatchNorm uses its running statistics for it."""
+        layers = [m for m in module.modules() if isinstance(m, _BatchNorm) and m.training] if rows == 1 else []
+        for layer in layers:
+            layer.eval()
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer.train()
+
+
+def training_loss(task: Task, recipe: Recipe, module: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+    if recipe.step:
+        return recipe.step(module, inputs, targets)
+    outputs = task.target.shaped(module(inputs), targets)
+    with torch.autocast(outputs.device.type, enabled=False):
+        return recipe.loss(outputs, targets) if recipe.loss else task.target.row_losses(outputs, targets).mean()
+
+
+def summarise(
+    lesson: Lesson, batches: list[Array], change: LazyVector, statistics: Tensor, losses: list[float]
+) -> Trained:
+    mean = sum(loss * len(rows) for loss, rows in zip(losses, batches, strict=False)) / sum(map(len, batches))
+    return Trained(
+        lesson.weights, change, statistics, len(lesson.rows), len(batches), lesson.recipe.rule, mean, losses[0]
+    )
+
+
+def seed_globals(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed_all(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)

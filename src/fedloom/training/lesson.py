@@ -1,0 +1,90 @@
+"""A request for local training and its result, which both executors share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor, nn
+
+from fedloom.data.table import Array
+from fedloom.messages import LazyVector, Weighted
+from fedloom.tasks.task import Examples
+from fedloom.training.optimizer import StepRule
+from fedloom.weights import Update, Weights
+
+Loss = Callable[[Tensor, Tensor], Tensor]  # (outputs, targets) to the batch's mean loss
+Step = Callable[[nn.Module, Tensor, Tensor], Tensor]  # (model, inputs, targets) to the batch's mean loss
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to train. Lessons with equal recipes can share batched steps."""
+
+    rule: StepRule
+    batch_size: int
+    epochs: int | None = 1
+    steps: int | None = None
+    augment: str = "none"
+    loss: Loss | None = None
+    step: Step | None = None
+
+    def batches(self, rows: Array, rng: np.random.Generator, no_single_rows: bool) -> list[Array]:
+        """The rows of each step. Every pass is shuffled anew and ends with its remainder."""
+        cuts = list(range(0, len(rows), self.batch_size))
+        if no_single_rows and len(cuts) > 1 and len(rows) % self.batch_size == 1:
+            cuts.pop()
+        spans = list(zip(cuts, [*cuts[1:], len(rows)], strict=True))
+        count = self.steps or len(spans) * (self.epochs or 1)
+        batches: list[Array] = []
+        while len(batches) < count:
+            shuffled = rng.permutation(rows)
+            batches += [shuffled[start:stop] for start, stop in spans[: count - len(batches)]]
+        return batches
+
+    def rows_seen(self, rows: Array) -> Array:
+        """About how many rows clients of these sizes go through."""
+        return self.steps * np.minimum(rows, self.batch_size) if self.steps else rows * (self.epochs or 1)
+
+
+@dataclass(frozen=True)
+class Lesson:
+    weights: Weights
+    examples: Examples
+    rows: Array
+    rng: np.random.Generator
+    recipe: Recipe
+    shift: Tensor | None = None  # added to every gradient
+
+
+@dataclass(frozen=True)
+class Trained:
+    """The result of local training."""
+
+    start: Weights
+    change: LazyVector  # of the parameters
+    statistics: Tensor  # the change of buffers and counters
+    rows: int
+    steps: int
+    rule: StepRule
+    loss: float  # mean over the rows seen
+    first_loss: float  # of the starting weights, on the first batch
+
+    @property
+    def lr(self) -> float:
+        return self.rule.lr
+
+    @property
+    def effective_steps(self) -> float:
+        """`steps`, with each counted as often as momentum repeats it."""
+        return self.rule.effective_steps(self.steps)
+
+    @cached_property
+    def weights(self) -> Weights:
+        return self.start.moved(self.change.tensor(), self.statistics)
+
+    def update(self, weight: float | None = None) -> Update:
+        """The change as a reply. It counts by `weight`, or by the rows; buffers always count by the rows."""
+        return Update(
+            Weighted.of(self.change, self.rows if weight is None else weight), Weighted.of(self.statistics, self.rows)
+        )

@@ -1,0 +1,41 @@
+"""A model's trainable state as flat vectors, and a client's proposed change to it."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fedloom.messages import Record, Weighted
+
+
+class Update(Record):
+    """A client's result, or a sum of them. Stages and rules such as clipping and the median act on these."""
+
+    change: Weighted  # of the parameters
+    statistics: Weighted  # the change of the buffers, then of the counters
+
+
+class Weights(Record):
+    """Tied tensors appear once; frozen parameters do not appear."""
+
+    parameters: Tensor
+    buffers: Tensor  # float buffers, such as BatchNorm's running mean
+    counters: Tensor  # integer and boolean buffers
+
+    def updated(self, update: Update, step: Tensor | None = None) -> Weights:
+        """Adds the mean change, or `step` in its place, to the parameters. Buffers always take the plain mean."""
+        return self.moved(update.change.mean if step is None else step, update.statistics.mean)
+
+    def moved(self, step: Tensor, statistics: Tensor) -> Weights:
+        buffers, counters = statistics.split([len(self.buffers), len(self.counters)])
+        return Weights(
+            self.parameters + step.to(self.parameters.dtype),
+            (self.buffers + buffers).to(self.buffers.dtype),
+            self.counters + counters.round().long(),
+        )
+
+    def statistics_until(self, buffers: Tensor, counters: Tensor) -> Tensor:
+        """The change from these weights to the given buffers and counters, along their last dimension."""
+        # Constant masks often hold infinities, whose difference is NaN.
+        change = torch.where(buffers == self.buffers, 0, buffers.double() - self.buffers)
+        return torch.cat([change, (counters - self.counters).double()], dim=-1)
