@@ -61,7 +61,7 @@ def encode(message: Any) -> Pieces:
         if isinstance(node, Tensor):
             return ["tensor", store(node)]
         if isinstance(node, np.ndarray) and node.dtype.name in _DTYPES:
-            return ["array", store(torch.from_numpy(np.require(node, node.dtype.name, "CW")))]
+            return ["array", store(torch.from_numpy(np.require(node, node.dtype.name, ["C", "W"])))]
         if isinstance(node, bytes):
             return ["bytes", store(torch.from_numpy(np.frombuffer(bytearray(node), np.uint8)))]
         if isinstance(node, Record):

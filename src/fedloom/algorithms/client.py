@@ -116,6 +116,6 @@ def adjusted(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
         )
     rule = dataclasses.replace(recipe.rule, **{key: changes[key] for key in changes.keys() & rule_keys})
     # Choosing one of a pair puts the other aside.
-    displaced = {"steps": None} if "epochs" in changes else {}
+    displaced: dict[str, Any] = {"steps": None} if "epochs" in changes else {}
     displaced |= {"step": None} if "loss" in changes else {}
     return dataclasses.replace(recipe, rule=rule, **displaced | {k: changes[k] for k in changes.keys() & recipe_keys})

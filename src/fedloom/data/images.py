@@ -37,7 +37,7 @@ def pixels(table: Table, name: str, size: Sequence[int] | None = None, channels:
 
 
 def _decode(table: Table, column: Pictures, size: Sequence[int] | None, channels: int | None) -> Array:
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     decoded = np.empty((0, 0, 0, 0), np.uint8)
     for row, file in enumerate(column.files):
@@ -58,6 +58,6 @@ def _decode(table: Table, column: Pictures, size: Sequence[int] | None, channels
                 image = image.resize((width, height), Image.Resampling.BILINEAR)
             decoded[row] = np.frombuffer(image.tobytes(), np.uint8).reshape(height, width, depth)
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            reason = "not an image file" if isinstance(error, Image.UnidentifiedImageError) else error
+            reason = "not an image file" if isinstance(error, UnidentifiedImageError) else error
             raise table.error_at(row, f"the image cannot be read ({reason}). Replace or remove the row.") from None
     return decoded

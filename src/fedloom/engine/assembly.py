@@ -69,7 +69,7 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states_folder: P
     population = Population.from_owners(np.zeros(rows, np.int64)) if algorithm.pools_rows else dataset.population
     per_round, largest = min(job.clients.per_round or 1, len(population)), int(population.sizes.max())
     together = job.runtime.batch_clients and per_round > 1
-    group = group_size(module, trial.inputs, costs, recipe, largest) if together else 1
+    group = group_size(module, trial.inputs, costs, recipe, population.sizes) if together else 1
     step_products = costs.products * min(recipe.batch_size, largest) * max(1, min(group, per_round // 2))
     bf16 = costs.takes_bf16 and (job.runtime.precision == "bf16" or hardware.bf16_pays(step_products))
     work = Workload(

@@ -44,10 +44,12 @@ def load_dataset(parts: Parts, given: Given) -> Dataset:
     client_column = parts.partition.column if isinstance(parts.partition, ByColumn) else None
     tables, digests = _read(job.data, given, client_column)
     data = assign_roles(job.data, tables["train"], client_column)
-    assert data.label and data.input and data.task
-    as_given = parts.model is not None and given.train is not None and _is_plain_array(tables["train"], data.input)
+    as_given = (
+        parts.model is not None and given.train is not None and _is_plain_array(tables["train"], data.input or [])
+    )
     data = data.filled(scale=not as_given, validation_fraction=0.1 if defaults.stops_early(job) else 0.0)
     data = data if "test" in tables else data.filled(test_fraction=0.2)
+    assert data.label and data.task
 
     classes = None if data.task == "tabular-regression" else _classes(data, tables["train"], by_value=as_given)
     tables |= _split(job, data, tables["train"], classes)

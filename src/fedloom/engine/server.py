@@ -29,7 +29,7 @@ class Accounts:
     left_out: dict[int, str] = field(default_factory=dict)
 
     def mean_losses(self) -> tuple[float, float] | None:
-        loss, first = add_up(self.losses) if self.losses else (Weighted(0.0, 0.0), None)
+        loss, first = add_up([(Weighted(0.0, 0.0),) * 2, *self.losses])
         return (loss.mean, first.mean) if loss.weight else None
 
 

@@ -2,7 +2,6 @@
 
 from typing import Any, Protocol
 
-from fedloom.aggregation.total import Subtotal
 from fedloom.algorithms.base import Split
 from fedloom.messages import Record
 from fedloom.tasks.targets import Sums
@@ -29,7 +28,7 @@ class Replies(Record):
 
     form: str
     clients: list[int]
-    content: Subtotal | Any
+    content: Any  # a sum is a Subtotal until the runtime has merged its hosts' answers
 
 
 class Answer(Record):

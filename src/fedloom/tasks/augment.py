@@ -15,7 +15,7 @@ def augment(images: Array, kind: str, rng: np.random.Generator) -> Array:
         down, across = max(1, height // 8), max(1, width // 8)
         padded = np.zeros((count, height + 2 * down, width + 2 * across), pixels.dtype)
         padded[:, down:-down, across:-across] = pixels
-        windows = sliding_window_view(padded, (height, width), axis=(1, 2))  # type: ignore[call-overload]
+        windows = sliding_window_view(padded, (height, width), axis=(1, 2))
         pixels = windows[
             np.arange(count), rng.integers(2 * down + 1, size=count), rng.integers(2 * across + 1, size=count)
         ]

@@ -65,7 +65,7 @@ def _pixel_sums(table: Table, column: str) -> tuple[int, Array, Array]:
     flat = images.reshape(len(images), -1)
     sums = np.zeros((2, flat.shape[1]))
     for start in range(0, len(flat), 64):  # few enough for float32 to sum squared bytes exactly
-        block = flat[start : start + 64].astype(np.float32 if flat.dtype == np.uint8 else np.float64)
+        block: Array = flat[start : start + 64].astype(np.float32 if flat.dtype == np.uint8 else np.float64)
         sums += block.sum(axis=0), np.einsum("ij,ij->j", block, block)
     total, squares = sums.reshape(2, -1, channels).sum(axis=1)
     return images.size // channels, total, squares

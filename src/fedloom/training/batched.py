@@ -1,6 +1,7 @@
 """Trains several clients in shared steps. The results are those of `Learner.train`, up to rounding."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,11 +12,11 @@ from torch.nn.utils.rnn import pad_sequence
 from fedloom.data.table import Array
 from fedloom.messages import LazyVector
 from fedloom.training.changes import Block, Changes, DenseBlock
-from fedloom.training.factored import Coefficients, FactoredWeight, factoring_pays
+from fedloom.training.factored import Coefficients, FactoredWeight
 from fedloom.training.layers import QuickDropout, dropout_mask, random_levels
 from fedloom.training.learner import Learner, summarise
-from fedloom.training.lesson import Lesson, Trained
-from fedloom.training.network import join
+from fedloom.training.lesson import Lesson, Recipe, Trained
+from fedloom.training.network import Network, join
 from fedloom.training.optimizer import Optimizer
 from fedloom.training.tracing import LinearLayer, SplitModel
 
@@ -28,6 +29,30 @@ def train_together(learner: Learner, model: SplitModel, lessons: Sequence[Lesson
     group = _Group(learner, model, [lessons[index] for index in order], [schedules[index] for index in order])
     results = dict(zip(order, group.train(), strict=True))
     return [results[index] for index in range(len(lessons))]
+
+
+def factorable_weights(model: SplitModel, network: Network, recipe: Recipe, rows_seen: int) -> list[str]:
+    """The head's weights for which a history of that many rows is less to go through than the weight itself."""
+    shapes = {
+        layer.weight: network.parameters[layer.weight].shape for layer in model.head if isinstance(layer, LinearLayer)
+    }
+    return [
+        name for name, shape in shapes.items() if recipe.rule.name == "sgd" and rows_seen * sum(shape) < shape.numel()
+    ]
+
+
+class _StackedProduct(torch.autograd.Function):
+    """x W^T for each client. Autograd's own gradient for W comes out transposed, which slows every later pass."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weights: Tensor) -> Tensor:
+        context.save_for_backward(x, weights)
+        return x @ weights.mT
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor]:
+        x, weights = context.saved_tensors
+        return gradient @ weights if context.needs_input_grad[0] else None, gradient.mT @ x
 
 
 class _Group:
@@ -50,13 +75,9 @@ class _Group:
 
         widths = [max(map(len, batches)) for batches in self.steps]
         self.coefficients = Coefficients(count, widths, self.recipe.rule.weight_decay > 0, learner.device)
-        linear = [layer.weight for layer in model.head if isinstance(layer, LinearLayer)]
         self.factored = {
             name: FactoredWeight(self.starts[name][0], shift_by_name.get(name), self.coefficients, self.dtype)
-            for name in linear
-            if one_start
-            and self.recipe.rule.name == "sgd"
-            and factoring_pays(*self.starts[name].shape[1:], sum(widths))  # type: ignore[call-arg]
+            for name in (factorable_weights(model, network, self.recipe, sum(widths)) if one_start else [])
         }
         self.dense = {
             name: start.clone(memory_format=torch.contiguous_format)
@@ -100,23 +121,16 @@ class _Group:
         sizes = [len(rows) for rows in batches]
         tensors = {name: stack[: len(batches)].detach().requires_grad_() for name, stack in self.dense.items()}
         x, targets = self._features(batches, tensors)
-        seen: list[tuple[FactoredWeight, Tensor, Tensor]] = []
         for layer in self.model.head:
             if isinstance(layer, LinearLayer):
-                x = x.to(self.dtype)
-                if weight := self.factored.get(layer.weight):
-                    y = weight.apply(x)
-                    seen.append((weight, x.detach(), y if y.requires_grad else y.requires_grad_()))
-                else:
-                    y = x @ tensors[layer.weight].to(self.dtype).mT
-                x = y if layer.bias is None else y + tensors[layer.bias].to(self.dtype)[:, None]
+                x, factored = x.to(self.dtype), self.factored.get(layer.weight)
+                x = factored.apply(x) if factored else _StackedProduct.apply(x, tensors[layer.weight].to(self.dtype))
+                x = x if layer.bias is None else x + tensors[layer.bias].to(self.dtype)[:, None]
             else:
                 x = x * self._dropout_masks(layer.p, x, sizes) if isinstance(layer, QuickDropout) else layer(x)
         losses = self._losses(x, targets, sizes)
-        wanted = [*tensors.values(), *(y for _, _, y in seen)]
+        wanted = [*tensors.values(), self.coefficients.anchor]
         gradients = torch.autograd.grad(losses.sum(), wanted, allow_unused=True)
-        for (weight, inputs, _), gradient in zip(seen, gradients[len(tensors) :], strict=True):
-            weight.record(inputs, gradient)
         extra = [self.coefficients.gradient(step, len(batches))] if self.factored else []
         self.optimizer.step([*gradients[: len(tensors)], *extra])
         return losses.detach()

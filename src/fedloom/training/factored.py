@@ -10,16 +10,12 @@ weighted sum is one more.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 _START, _SHIFT, _STEPS = 0, 1, 2
-
-
-def factoring_pays(outputs: int, inputs: int, rows: int) -> bool:
-    """Whether a history of this many rows is less to go through than the weight."""
-    return rows * (inputs + outputs) < inputs * outputs
 
 
 class Coefficients:
@@ -33,6 +29,7 @@ class Coefficients:
         self._columns = torch.arange(len(widths), device=device).repeat_interleave(torch.tensor(widths, device=device))
         self._columns += _STEPS
         self.rows = sum(widths)
+        self.anchor = torch.zeros((), device=device, requires_grad=True)  # draws the backward pass through every layer
 
     def gradient(self, step: int, clients: int) -> Tensor:
         return self._unit(_STEPS + step, clients)
@@ -57,36 +54,48 @@ class FactoredWeight:
         self._start, self._shifts, self._coefficients = start, shifts, coefficients
         self._cast_start = start.to(dtype)
         self._cast_shifts = None if shifts is None else shifts.to(dtype)
-        self._inputs = torch.zeros(clients, coefficients.rows, inputs, dtype=dtype, device=start.device)
-        self._gradients = torch.zeros(clients, coefficients.rows, outputs, dtype=dtype, device=start.device)
+        self._inputs = torch.empty(clients, coefficients.rows, inputs, dtype=dtype, device=start.device)
+        self._gradients = torch.empty(clients, coefficients.rows, outputs, dtype=dtype, device=start.device)
         self._rows = 0
         self.size = start.numel()
 
     def apply(self, x: Tensor) -> Tensor:
-        """x W^T for the first clients; x is clients x rows x inputs."""
+        """x W^T for the first clients; x is clients x rows x inputs. The backward pass records the step."""
+        return _FactoredProduct.apply(x, self._coefficients.anchor, self)
+
+    def history(self, clients: int) -> tuple[Tensor, Tensor]:
+        # Batched products are quick only on contiguous tensors, and copy others in a slow order.
+        return self._inputs[:clients, : self._rows].contiguous(), self._gradients[:clients, : self._rows].contiguous()
+
+    def multiply(self, x: Tensor, history: tuple[Tensor, Tensor], forward: bool) -> Tensor:
+        """x W^T going forward, and x W going back."""
         clients, values = len(x), self._coefficients.values
-        y = x @ self._cast_start.T
+        y = x @ (self._cast_start.T if forward else self._cast_start)
+        if not self._rows:
+            return y
         if self._coefficients.decays:
-            y = y + y * (values[:clients, _START, None, None] - 1).to(y.dtype)
-        if self._cast_shifts is not None and self._rows:
-            y = y + (self._cast_shifts[:clients] @ x.mT).mT * values[:clients, _SHIFT, None, None].to(y.dtype)
-        if self._rows:
-            overlaps = self._inputs[:clients, : self._rows] @ x.mT
-            weighted = (overlaps * self._coefficients.by_row(slice(clients), self._rows)[..., None]).to(y.dtype)
-            y = y + weighted.mT @ self._gradients[:clients, : self._rows]
-        return y
+            y.addcmul_(y, (values[:clients, _START, None, None] - 1).to(y.dtype))
+        if (shifts := self._cast_shifts) is not None:
+            scaled = x * values[:clients, _SHIFT, None, None].to(x.dtype)
+            y.baddbmm_(scaled, shifts[:clients].mT if forward else shifts[:clients])
+        near, far = history if forward else history[::-1]
+        overlaps = (near @ x.mT).mul_(self._coefficients.by_row(slice(clients), self._rows)[..., None])
+        return y.baddbmm_(overlaps.mT, far)
 
     def record(self, x: Tensor, output_gradients: Tensor) -> None:
         clients, rows, _ = x.shape
-        self._inputs[:clients, self._rows : self._rows + rows] = x
-        self._gradients[:clients, self._rows : self._rows + rows] = output_gradients
+        for store, values in ((self._inputs, x), (self._gradients, output_gradients)):
+            store[:clients, self._rows : self._rows + rows] = values
+            if clients < len(store):
+                store[clients:, self._rows : self._rows + rows] = 0
         self._rows += rows
 
     def combine(self, members: slice | Tensor, scales: Tensor) -> Tensor:
         values = self._coefficients.values[members]
         factors = self._coefficients.by_row(members, self._rows) * scales[:, None]
-        gradients = (self._gradients[members] * factors[..., None]).to(self._inputs.dtype)
-        total = (gradients.flatten(0, 1).T @ self._inputs[members].flatten(0, 1)).float()
+        unit = factors.abs().max().clamp(min=1e-30)  # kept out of bf16, where rounding it would bias every step
+        gradients = self._gradients[members] * (factors / unit).to(self._inputs.dtype)[..., None]
+        total = (gradients.flatten(0, 1).T @ self._inputs[members].flatten(0, 1)).float().mul_(unit)
         if self._coefficients.decays:
             total += ((values[:, _START] - 1) @ scales) * self._start
         if self._shifts is not None:
@@ -108,3 +117,18 @@ class FactoredWeight:
         bound = self._inputs.flatten(1).sum(1).float() * self._gradients.abs().flatten(1).sum(1).float()
         bound = bound * self._coefficients.values.abs().sum(1)
         return bound if self._shifts is None else bound + self._shifts.flatten(1).sum(1)
+
+
+class _FactoredProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, anchor: Tensor, weight: FactoredWeight) -> Tensor:
+        context.weight, context.history = weight, weight.history(len(x))
+        context.save_for_backward(x)
+        return weight.multiply(x, context.history, forward=True)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, None, None]:
+        weight, gradient = context.weight, gradient.contiguous()
+        passed = weight.multiply(gradient, context.history, forward=False) if context.needs_input_grad[0] else None
+        weight.record(*context.saved_tensors, gradient)
+        return passed, None, None

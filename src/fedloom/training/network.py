@@ -1,6 +1,6 @@
 """A module, and the passage of flat weights into and out of it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -65,7 +65,7 @@ def join(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     return torch.cat([tensor.reshape(-1).to(dtype) for tensor in tensors]).cpu()
 
 
-def _views(flat: Tensor, like: dict[str, Tensor]) -> dict[str, Tensor]:
+def _views(flat: Tensor, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
     pieces = flat.split([tensor.numel() for tensor in like.values()], dim=-1) if like else ()
     return {
         name: piece.view((*flat.shape[:-1], *tensor.shape))

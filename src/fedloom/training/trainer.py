@@ -1,31 +1,44 @@
 """Chooses, for each set of lessons, between the two executors."""
 
+import copy
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+import numpy as np
 from torch import Tensor, nn
 
+from fedloom.data.table import Array
 from fedloom.tasks.task import Task
-from fedloom.training.batched import train_together
+from fedloom.training.batched import factorable_weights, train_together
+from fedloom.training.layers import Noise, speed_up
 from fedloom.training.learner import Execution, Learner
 from fedloom.training.lesson import Lesson, Recipe, Trained
+from fedloom.training.network import Network
 from fedloom.training.profile import Profile
-from fedloom.training.tracing import LinearLayer, split_model
+from fedloom.training.tracing import LinearLayer, SplitModel, split_model
 
-_MOST_CLIENTS = 32
-_GROUP_ACTIVATIONS = 12 << 20  # values alive in one shared step; about what a CPU's cache holds
-_GROUP_PARAMETERS = 16 << 20
+_MOST_CLIENTS = 64
+_GROUP_ACTIVATIONS = 48 << 20  # values alive in one shared step
+_GROUP_RESULTS = 64 << 20  # parameters of all members, should the algorithm form their changes
+_GROUP_DENSE = 4 << 20  # weights that each step must go through; beyond a CPU's cache, one client at a time is quicker
 
 
-def group_size(module: nn.Module, sample: Tensor, profile: Profile, recipe: Recipe, largest_client: int) -> int:
-    """How many clients should share a step: 1 where that is impossible or would not pay."""
-    parameters = sum(tensor.numel() for tensor in module.parameters() if tensor.requires_grad)
-    step_values = max(1, profile.activations) * min(recipe.batch_size, largest_client)
-    size = min(_MOST_CLIENTS, _GROUP_ACTIVATIONS // step_values, _GROUP_PARAMETERS // parameters)
-    if size < 2 or recipe.step is not None or (model := split_model(module, sample)) is None:
+def group_size(module: nn.Module, sample: Tensor, profile: Profile, recipe: Recipe, sizes: Array) -> int:
+    """How many clients of these sizes should share a step: 1 where that is impossible or would not pay."""
+    parameters = Network(module).size
+    step_values = max(1, profile.activations) * min(recipe.batch_size, int(sizes.max()))
+    size = min(_MOST_CLIENTS, _GROUP_ACTIVATIONS // step_values, _GROUP_RESULTS // parameters)
+    if size < 2 or recipe.step is not None:
         return 1
-    shared = sum(module.get_parameter(layer.weight).numel() for layer in model.head if isinstance(layer, LinearLayer))
-    return size if model.stem is None or 2 * shared >= parameters else 1
+    module = copy.deepcopy(module)
+    speed_up(module, Noise())
+    if (model := split_model(module, sample)) is None:
+        return 1
+    network = Network(module)
+    shared = sum(network.parameters[layer.weight].numel() for layer in model.head if isinstance(layer, LinearLayer))
+    if model.stem is not None and 2 * shared < parameters:
+        return 1
+    return size if _room(model, network, recipe, int(np.median(sizes)), one_start=True) > 1 else 1
 
 
 class Trainer:
@@ -35,14 +48,33 @@ class Trainer:
         self._split = None if sample is None else split_model(module, sample.to(execution.device))
 
     def train(self, lessons: Sequence[Lesson]) -> list[Trained]:
-        alike = defaultdict(list)
-        for index, lesson in enumerate(lessons):
-            alike[lesson.recipe, id(lesson.examples), lesson.shift is None].append(index)
         results: dict[int, Trained] = {}
-        for (recipe, *_), indices in alike.items():
-            group = [lessons[index] for index in indices]
-            if self._split is not None and recipe.step is None and len(group) > 1:
-                results |= zip(indices, train_together(self.learner, self._split, group), strict=True)
+        for indices in self._companies(lessons):
+            if self._split is not None and len(indices) > 1:
+                trained = train_together(self.learner, self._split, [lessons[index] for index in indices])
+                results |= zip(indices, trained, strict=True)
             else:
-                results |= zip(indices, map(self.learner.train, group), strict=True)
+                results[indices[0]] = self.learner.train(lessons[indices[0]])
         return [results[index] for index in range(len(lessons))]
+
+    def _companies(self, lessons: Sequence[Lesson]) -> Iterator[list[int]]:
+        """The lessons that share steps."""
+        alike = defaultdict(list)
+        for index in sorted(range(len(lessons)), key=lambda index: -len(lessons[index].rows)):
+            alike[lessons[index].recipe, id(lessons[index].examples), lessons[index].shift is None].append(index)
+        for (recipe, *_), waiting in alike.items():
+            one_start = len({id(lessons[index].weights) for index in waiting}) == 1
+            while waiting:
+                size = 1
+                if self._split is not None and recipe.step is None:
+                    size = _room(self._split, self.learner.network, recipe, len(lessons[waiting[0]].rows), one_start)
+                yield waiting[:size]
+                waiting = waiting[size:]
+
+
+def _room(model: SplitModel, network: Network, recipe: Recipe, rows: int, one_start: bool) -> int:
+    """How many clients fit in a step, if the largest has this many rows."""
+    factored = factorable_weights(model, network, recipe, int(recipe.rows_seen(np.array(rows)))) if one_start else []
+    dense = network.size - sum(network.parameters[name].numel() for name in factored)
+    budget = _GROUP_DENSE * (64 if network.device.type == "cuda" else 1)
+    return max(1, budget // max(1, dense))
