@@ -72,6 +72,7 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states_folder: P
     group = group_size(module, trial.inputs, costs, recipe, population.sizes) if together else 1
     step_products = costs.products * min(recipe.batch_size, largest) * max(1, min(group, per_round // 2))
     bf16 = costs.takes_bf16 and (job.runtime.precision == "bf16" or hardware.bf16_pays(step_products))
+    steady = not job.clients.dropout and largest == population.sizes.min()
     work = Workload(
         algorithm=algorithm,
         stages=parts.stages,
@@ -81,7 +82,7 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states_folder: P
         population=population,
         recipe=recipe,
         cosine_rounds=job.rounds if train.schedule == "cosine" else None,
-        execution=Execution(device, bf16, costs, user_code=bool(parts.code)),
+        execution=Execution(device, bf16, costs, steady, user_code=bool(parts.code)),
         group_size=group,
         sample=trial.inputs.contiguous(),
         seed=job.seed,

@@ -61,7 +61,9 @@ class _Group:
     ) -> None:
         self.learner, self.model, self.lessons, self.schedules = learner, model, lessons, schedules
         self.recipe = lessons[0].recipe
-        self.dtype = torch.bfloat16 if learner.execution.bf16 else torch.float32
+        shared = torch.bfloat16 if learner.execution.bf16 else torch.float32
+        # A CPU compiles and keeps a kernel for each shape of bf16 product, and uneven clients make hundreds of shapes.
+        self.dtype = shared if learner.execution.steady_cohorts or learner.device.type == "cuda" else torch.float32
         self.steps = [
             [batches[step] for batches in schedules if step < len(batches)] for step in range(len(schedules[0]))
         ]
@@ -76,7 +78,7 @@ class _Group:
         widths = [max(map(len, batches)) for batches in self.steps]
         self.coefficients = Coefficients(count, widths, self.recipe.rule.weight_decay > 0, learner.device)
         self.factored = {
-            name: FactoredWeight(self.starts[name][0], shift_by_name.get(name), self.coefficients, self.dtype)
+            name: FactoredWeight(self.starts[name][0], shift_by_name.get(name), self.coefficients, self.dtype, shared)
             for name in (factorable_weights(model, network, self.recipe, sum(widths)) if one_start else [])
         }
         self.dense = {

@@ -49,10 +49,13 @@ class Coefficients:
 class FactoredWeight:
     """While training, a layer; afterwards, a block of changes."""
 
-    def __init__(self, start: Tensor, shifts: Tensor | None, coefficients: Coefficients, dtype: torch.dtype) -> None:
+    def __init__(
+        self, start: Tensor, shifts: Tensor | None, coefficients: Coefficients, dtype: torch.dtype, shared: torch.dtype
+    ) -> None:
+        """The large products that all clients share are done in `shared`, and the rest in `dtype`."""
         clients, (outputs, inputs) = len(coefficients.values), start.shape
         self._start, self._shifts, self._coefficients = start, shifts, coefficients
-        self._cast_start = start.to(dtype)
+        self._cast_start = start.to(shared)
         self._cast_shifts = None if shifts is None else shifts.to(dtype)
         self._inputs = torch.empty(clients, coefficients.rows, inputs, dtype=dtype, device=start.device)
         self._gradients = torch.empty(clients, coefficients.rows, outputs, dtype=dtype, device=start.device)
@@ -70,7 +73,15 @@ class FactoredWeight:
     def multiply(self, x: Tensor, history: tuple[Tensor, Tensor], forward: bool) -> Tensor:
         """x W^T going forward, and x W going back."""
         clients, values = len(x), self._coefficients.values
-        y = x @ (self._cast_start.T if forward else self._cast_start)
+        start = self._cast_start.T if forward else self._cast_start
+        if start.dtype == x.dtype:
+            y = x @ start
+        else:
+            y = (
+                (_padded(x.flatten(0, 1), start.dtype) @ start)[: x.shape[:2].numel()]
+                .to(x.dtype)
+                .view(*x.shape[:2], -1)
+            )
         if not self._rows:
             return y
         if self._coefficients.decays:
@@ -95,7 +106,11 @@ class FactoredWeight:
         factors = self._coefficients.by_row(members, self._rows) * scales[:, None]
         unit = factors.abs().max().clamp(min=1e-30)  # kept out of bf16, where rounding it would bias every step
         gradients = self._gradients[members] * (factors / unit).to(self._inputs.dtype)[..., None]
-        total = (gradients.flatten(0, 1).T @ self._inputs[members].flatten(0, 1)).float().mul_(unit)
+        left, right = gradients.flatten(0, 1), self._inputs[members].flatten(0, 1)
+        if (shared := self._cast_start.dtype) != left.dtype:
+            taken = factors.flatten().nonzero().flatten()
+            left, right = _padded(left[taken], shared), _padded(right[taken], shared)
+        total = (left.T @ right).float().mul_(unit)
         if self._coefficients.decays:
             total += ((values[:, _START] - 1) @ scales) * self._start
         if self._shifts is not None:
@@ -117,6 +132,15 @@ class FactoredWeight:
         bound = self._inputs.flatten(1).sum(1).float() * self._gradients.abs().flatten(1).sum(1).float()
         bound = bound * self._coefficients.values.abs().sum(1)
         return bound if self._shifts is None else bound + self._shifts.flatten(1).sum(1)
+
+
+def _padded(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast, with zero rows up to one of a few sizes."""
+    step = 1 << max(3, len(rows).bit_length() - 3)
+    padded = rows.new_empty((len(rows) // step + 1) * step, rows.shape[1], dtype=dtype)
+    padded[: len(rows)] = rows
+    padded[len(rows) :] = 0
+    return padded
 
 
 class _FactoredProduct(torch.autograd.Function):

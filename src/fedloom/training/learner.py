@@ -32,6 +32,7 @@ class Execution:
     device: torch.device
     bf16: bool
     profile: Profile
+    steady_cohorts: bool  # every round trains the same number of clients of one size
     user_code: bool  # which may draw from numpy's and Python's global generators
 
 
