@@ -1,7 +1,8 @@
 """SCAFFOLD (Karimireddy et al. 2020, option II): control variates cancel each client's drift.
 
 Clients step along g - c_k + c, then set c_k' = c_k - c + (w - w_k) / (steps * lr). The server keeps c equal to the mean
-of all clients' c_k. The model and c must be averaged with the same weights, or unequal clients pull it off the optimum.
+of all clients' c_k. The paper counts clients equally. Here the model and c are both weighted by rows unless
+`weighting` says otherwise, so that the optimum is that of the pooled rows, as under FedAvg.
 """
 
 from typing import Literal
@@ -27,7 +28,7 @@ class ScaffoldReply(Record):
 
 class Scaffold(Algorithm):
     lr: Positive = 1.0
-    weighting: Literal["equal", "rows"] = "equal"
+    weighting: Literal["rows", "equal"] = "rows"
 
     needs_mean = True
     needs_sgd = True

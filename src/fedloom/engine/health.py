@@ -1,5 +1,6 @@
 """Watches the training loss for a run that diverges or does not learn."""
 
+import itertools
 import statistics
 
 from fedloom.engine.server import Accounts
@@ -49,10 +50,11 @@ class Health(Record):
         if not due or len(losses) < 3 or not self.baseline:
             return None
         before, after = statistics.fmean(losses[: len(losses) // 2]), statistics.fmean(losses[len(losses) // 2 :])
-        if before - after > 0.002 * abs(before) or self.baseline - after > 0.2 * abs(self.baseline):
+        noise = statistics.pstdev(b - a for a, b in itertools.pairwise(losses))  # from one cohort to the next
+        if before - after > max(1e-3 * abs(before), 1.5 * noise) or self.baseline - after > 0.1 * abs(self.baseline):
             return None
         return (
-            f"The training loss has not moved in {len(losses)} rounds (from {self.baseline:.4g} to {losses[-1]:.4g}). "
+            f"The training loss has not fallen in {len(losses)} rounds (from {self.baseline:.4g} to {losses[-1]:.4g}). "
             "Try another train.lr, and check that the labels fit the inputs."
         )
 

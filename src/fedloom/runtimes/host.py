@@ -96,22 +96,22 @@ class Host:
                 for n in numbers
             ]
             for client, reply in zip(clients, self._replies(call, clients), strict=True):
-                leaves, outline = flatten((reply, client.loss, client.first_loss))
+                envelope = reply, client.loss, client.first_loss
+                leaves, outline = flatten(envelope)
                 bytes_up += payload_bytes(leaves)
-                if fault := self._fault(reply, leaves):
+                if fault := self._fault(envelope, leaves):
                     left_out[client.number] = fault
                     continue
-                if work.stages:
-                    for stage in work.stages:
-                        reply = map_parts(Update, stage.prepare, reply)
-                    leaves, outline = flatten((reply, client.loss, client.first_loss))
+                for stage in work.stages:
+                    envelope = map_parts(Update, stage.prepare, envelope)
+                    leaves, outline = flatten(envelope)
                 form = form_of(leaves, outline)
                 if call.summed:
                     total, members = sums.get(form) or sums.setdefault(form, (Total(), []))
                     total.add_leaves(leaves, outline)
                     members.append(client.number)
                 else:
-                    content = map_parts((LazyVector, Tensor), _detached, (reply, client.loss, client.first_loss))
+                    content = map_parts((LazyVector, Tensor), _detached, envelope)
                     singles.append(Replies(repr(form), [client.number], content))
                 if client.state_changed:
                     work.states.write(client.number, call.number, client.state)
@@ -157,12 +157,16 @@ class Host:
             raise FedloomError("A client step should `await client.train(...)`, then return `trained.update()`.")
         return [replies[client] for client in clients]
 
-    def _fault(self, reply: Any, leaves: list[Any]) -> str | None:
+    def _fault(self, envelope: Any, leaves: list[Any]) -> str | None:
         shapes: list[Any] = []
-        map_parts(Update, lambda u: shapes.append((shape_of(u.change.total), shape_of(u.statistics.total))), reply)
+        map_parts(Update, lambda u: shapes.append((shape_of(u.change.total), shape_of(u.statistics.total))), envelope)
         if any(shape != self._update_shapes for shape in shapes):
             return WRONG_SHAPE
-        return None if all(map(is_finite, leaves)) else NOT_FINITE
+        if all(map(is_finite, leaves)):
+            return None
+        # Whole weights may rightly hold infinity, in a buffer that is a mask.
+        bounded = map_parts(Weights, lambda weights: weights.replace(buffers=weights.buffers.clamp(-1, 1)), envelope)
+        return None if all(map(is_finite, flatten(bounded)[0])) else NOT_FINITE
 
 
 def _detached(value: LazyVector | Tensor) -> Tensor:

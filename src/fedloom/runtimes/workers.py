@@ -75,7 +75,7 @@ class Workers:
     def close(self) -> None:
         self._lifeline.close()
         for process in self._processes:
-            process.kill()
+            process.terminate()
         for process in self._processes:
             process.join()
         for channel in self._channels:
@@ -124,6 +124,7 @@ def _serve(
     payload: Any, channel: socket.socket, lifeline: socket.socket, inherited: list[socket.socket], threads: int
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the main process answers it
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     for end in inherited:
         end.close()
     threading.Thread(target=_exit_with_parent, args=(lifeline,), daemon=True).start()

@@ -1,0 +1,11 @@
+import pytest
+from hypothesis import settings
+from support import write_job
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def job_file(tmp_path):
+    return write_job(tmp_path)

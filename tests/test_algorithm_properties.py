@@ -1,0 +1,184 @@
+"""What must hold for every algorithm, a user's included."""
+
+import numpy as np
+import pytest
+import torch
+from support import ROOT, blobs, flat, metrics_of, run, sha
+from torch import nn
+
+from fedloom import codec
+from fedloom.algorithms.catalog import ALGORITHMS
+from fedloom.runtimes.host import Host
+
+JOB = {
+    "rounds": 4,
+    "clients.count": 6,
+    "clients.per_round": 4,
+    "clients.partition": {"name": "quantity", "alpha": 2},
+    "model": {"name": "mlp", "hidden": [40, 40], "dropout": 0.1},
+    "train.batch_size": 8,
+}
+VARIANTS = {name: {"algorithm": name} for name in ALGORITHMS}
+VARIANTS |= {f"fedopt-{name}": {"algorithm": {"name": "fedopt", "optimizer": name}} for name in ("adagrad", "yogi")}
+VARIANTS |= {"median": {"aggregation.rule": "median"}, "clip": {"aggregation.clip": 0.2}}
+VARIANTS |= {"plug-in": {"algorithm": f"{ROOT}/examples/sign_vote.py:SignVote"}}
+
+
+@pytest.fixture(params=sorted(VARIANTS))
+def train(request):
+    return lambda settings=None, **arguments: run(
+        JOB | VARIANTS[request.param] | (settings or {}), **{"train": blobs()} | arguments
+    )
+
+
+def test_it_learns(train):
+    assert train({"rounds": 30}, test=blobs(1000, seed=1)).summary["test"]["accuracy"] > 0.85
+
+
+def test_the_seed_decides_the_model(train):
+    first = sha(train())
+    torch.rand(3)
+    assert first == sha(train()) != sha(train({"seed": 1}))
+
+
+def test_workers_and_executors_agree_within_rounding(train):
+    expected = flat(train())
+    for settings in ({"runtime.workers": 2}, {"runtime.workers": 3}, {"runtime.batch_clients": False}):
+        assert float((flat(train(settings)) - expected).norm() / expected.norm()) < 1e-3
+
+
+def test_a_continued_run_equals_an_unbroken_one(train, tmp_path):
+    settings = {"clients.dropout": 0.2, "data.validation_fraction": 0.1}
+    train(settings | {"rounds": 2}, out=tmp_path)
+    continued, unbroken = train(settings, out=tmp_path), train(settings)
+    assert (sha(continued), continued.summary["test"]) == (sha(unbroken), unbroken.summary["test"])
+    assert [line["round"] for line in metrics_of(tmp_path)] == [1, 2, 3, 4]
+
+
+def test_every_message_survives_the_codec(train, monkeypatch):
+    expected, serve, passed = sha(train()), Host.serve, []
+
+    def wire(message):
+        passed.append(type(message).__name__)
+        return codec.decode(bytearray(b"".join(codec.encode(message))))
+
+    monkeypatch.setattr(Host, "serve", lambda host, request: wire(serve(host, wire(request))))
+    assert sha(train()) == expected
+    assert {"Steps", "Answer"} <= set(passed)
+
+
+def test_scoring_does_not_change_training(train):
+    assert sha(train({"eval_every": 0})) == sha(train({"eval_every": 1}))
+
+
+def test_test_rows_do_not_reach_the_model(train):
+    x, y = blobs(seed=1)
+    settings = {"stop.patience": 2}
+    assert sha(train(settings, test=(x, y))) == sha(train(settings, test=(x * 9 + 5, y[::-1])))
+
+
+class Awkward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frozen, self.first, self.tied = nn.Linear(6, 6).requires_grad_(False), nn.Linear(6, 6), nn.Linear(6, 6)
+        self.norm, self.last, self.unused = nn.BatchNorm1d(6), nn.Linear(6, 3), nn.Linear(2, 2)
+        self.tied.weight = self.first.weight
+        self.register_buffer("large", torch.tensor([2**60 + 1]))
+        self.register_buffer("flags", torch.tensor([True, False]))
+        self.register_buffer("mask", torch.tensor([0, -np.inf]))
+
+    def forward(self, x):
+        return self.last(self.norm(self.tied(self.first(self.frozen(x)).tanh())))
+
+
+def test_tied_frozen_and_integer_tensors_stay_so(train):
+    start = Awkward()
+    model = train({"model": "auto"}, model=start).model
+    assert model.tied.weight is model.first.weight and not torch.equal(model.first.weight, start.first.weight)
+    assert torch.equal(model.frozen.weight, start.frozen.weight) and torch.equal(model.unused.bias, start.unused.bias)
+    assert (model.large.item(), model.flags.tolist(), model.mask.tolist()) == (2**60 + 1, [True, False], [0, -np.inf])
+    assert model.norm.num_batches_tracked.dtype == torch.int64 and model.norm.num_batches_tracked > 0
+    assert (model.norm.running_var > 0).all()
+
+
+def test_clients_around_the_batch_size_train_with_batch_norm(train):
+    x, y = blobs()
+    clients = [(x[:size], y[:size]) for size in (1, 7, 8, 9)]
+    settings = {"clients": {}, "model.norm": "batch", "data.test_fraction": 0}
+    result = run(JOB | settings, train=clients)
+    assert [line["clients"] for line in result.history] == [4] * 4
+    assert (
+        flat(
+            train(
+                settings | {"clients.count": 4, "clients.per_round": 4, "clients.partition": "iid"},
+                train=(x[:5], y[:5]),
+            )
+        )
+        .isfinite()
+        .all()
+    )
+
+
+PARAMETERS = {
+    "fedavgm": {"beta": 0.5, "lr": 0.5, "nesterov": True},
+    "fedprox": {"mu": 1.0},
+    "scaffold": {"lr": 0.5, "weighting": "equal"},
+    "fedopt": {"optimizer": "yogi", "lr": 0.1, "beta1": 0.5, "beta2": 0.5, "eps": 0.1},
+}
+
+
+@pytest.mark.parametrize("name", sorted(ALGORITHMS))
+def test_each_parameter_changes_the_result(name):
+    changes = PARAMETERS.get(name, {})
+    assert changes.keys() == ALGORITHMS[name].model_fields.keys()
+    tables = [{}, *({key: value} for key, value in changes.items())]
+    assert len({sha(run(JOB | {"algorithm": {"name": name} | table}, train=blobs())) for table in tables}) == len(
+        tables
+    )
+
+
+@pytest.mark.parametrize("settings", [{"train.momentum": 0.9}, {"train.optimizer": "adam", "model.norm": "batch"}])
+def test_one_client_equals_central_training(settings):
+    job = JOB | settings | {"clients.count": 1, "clients.per_round": 1}
+    assert sha(run(job, train=blobs())) == sha(run(job | {"algorithm": "centralized"}, train=blobs()))
+
+
+def test_full_batch_fedavg_equals_gradient_descent_on_the_pooled_rows():
+    x, y = blobs()
+    model = nn.Linear(6, 3)
+    job = {"rounds": 5, "clients.count": 7, "clients.partition": "dirichlet", "data.test_fraction": 0}
+    found = flat(run(job | {"train.lr": 0.3, "train.batch_size": 999}, train=(x, y), model=model))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
+    for _ in range(5):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(torch.from_numpy(x)), torch.from_numpy(y)).backward()
+        optimizer.step()
+    assert torch.allclose(found, nn.utils.parameters_to_vector(model.parameters()), atol=1e-6)
+
+
+@pytest.mark.parametrize("algorithm", ["fedavg", "fedavgm", "fedopt", "fednova", "scaffold"])
+def test_batch_norm_statistics_are_the_plain_mean_by_rows(algorithm):
+    x, y = blobs()
+    clients = [(x[:10] + 3, y[:10]), (x[10:40], y[10:40])]
+    job = {"rounds": 2, "algorithm": algorithm, "train.batch_size": 99, "data.test_fraction": 0}
+    model = run(job, train=clients, model=lambda: nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 3))).model
+    pooled_mean = np.concatenate([rows for rows, _ in clients]).mean(0)
+    assert model[0].running_mean.numpy() == pytest.approx(0.19 * pooled_mean, abs=1e-5)  # two steps of a tenth
+    assert model[0].num_batches_tracked == 2
+
+
+@pytest.mark.parametrize("per_round", [5, 3])
+def test_scaffold_reaches_the_pooled_optimum_on_very_unequal_clients(per_round):
+    rng = np.random.default_rng(0)
+    clients = [(rng.normal(size=(rows, 2)).astype(np.float32), rng.normal(size=2) * 3) for rows in (2, 5, 30, 200, 900)]
+    clients = [(x, x @ slope) for x, slope in clients]
+    optimum = np.linalg.lstsq(*(np.concatenate(part) for part in zip(*clients, strict=True)))[0]
+    job = {"rounds": 80, "clients.per_round": per_round, "data.test_fraction": 0}
+    job |= {"train.lr": 0.02, "train.batch_size": 900, "train.epochs": 10}
+    errors = {
+        name: np.abs(
+            flat(run(job | {"algorithm": name}, train=clients, model=nn.Linear(2, 1, False))).numpy() - optimum
+        ).max()
+        for name in ("scaffold", "fedavg")
+    }
+    assert errors["scaffold"] < 1e-3 < errors["fedavg"]
