@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from fedloom.algorithms.fedavg import FedAvg
     from fedloom.api import Result, run
     from fedloom.messages import Record, Weighted
+    from fedloom.runs.export import load
     from fedloom.weights import Update, Weights
+    from fedloom.workflows.compare import compare
 
 __all__ = [
     "Algorithm",
@@ -28,9 +30,20 @@ __all__ = [
     "Weighted",
     "Weights",
     "__version__",
+    "compare",
+    "load",
     "run",
 ]
-_HOMES = ("messages", "weights", "algorithms.base", "algorithms.client", "algorithms.fedavg", "api")
+_HOMES = (
+    "messages",
+    "weights",
+    "algorithms.base",
+    "algorithms.client",
+    "algorithms.fedavg",
+    "api",
+    "runs.export",
+    "workflows.compare",
+)
 
 
 def __getattr__(name: str) -> Any:

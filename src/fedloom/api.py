@@ -14,12 +14,10 @@ from fedloom.algorithms.base import Algorithm
 from fedloom.data.table import Array
 from fedloom.engine.execute import execute
 from fedloom.engine.parts import Given
-from fedloom.job.loading import load_job
-from fedloom.job.settings import JobError
+from fedloom.job.loading import load_job, naming_job
 from fedloom.progress import Display
 from fedloom.runs.folder import RunFolder
 from fedloom.tasks.features import RawFeatures
-from fedloom.tasks.predictor import Predictor
 from fedloom.training.lesson import Loss, Step
 
 
@@ -70,16 +68,13 @@ def run(
     objects = [None if isinstance(value, str | os.PathLike) else value for value in (train, test, model, algorithm)]
     with ExitStack() as stack:
         path = Path(out) if out is not None else Path(stack.enter_context(tempfile.TemporaryDirectory("-fedloom")))
-        try:
+        with naming_job(source):
             finished = execute(
                 load_job(source, changes),
                 Given(*objects, loss=loss, step=step),  # type: ignore[arg-type, misc]
                 RunFolder(path.expanduser(), is_kept=out is not None),
                 stack.enter_context(Display(progress)),
             )
-        except JobError as error:
-            where = "In the job" if isinstance(source, Mapping) else os.fspath(source)
-            raise JobError(f"{where}: {error}") from None
-    predictor = Predictor(finished.network, finished.task).eval()
-    untouched = isinstance(finished.task.features, RawFeatures)
-    return Result(finished.network if untouched else predictor, finished.history, finished.summary, predictor.predict)
+    predictor = finished.model
+    untouched = isinstance(predictor.task.features, RawFeatures)
+    return Result(predictor.network if untouched else predictor, finished.history, finished.summary, predictor.predict)

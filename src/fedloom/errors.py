@@ -35,6 +35,14 @@ def suggest(word: str, known: Iterable[str], kind: str = "choices") -> str:
 
 
 @contextmanager
+def missing_extra(extra: str, purpose: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise FedloomError(f'{purpose} needs an extra. In the fedloom folder, run: pip install ".[{extra}]"') from error
+
+
+@contextmanager
 def blaming_user_code(passing: type[Exception] = FedloomError) -> Iterator[None]:
     """Turns an exception that passed through the user's own code into a message with its file and line."""
     try:

@@ -16,10 +16,12 @@ def is_reference(name: str) -> bool:
     return name.rpartition(":")[0].endswith(".py")
 
 
-def load(reference: str) -> Any:
-    """The function or class that a `FILE.py:NAME` reference points to."""
+def load(reference: str, with_neighbours: bool = True) -> Any:
+    """The function or class that a `FILE.py:NAME` reference points to. It may import the files beside it."""
+    if not is_reference(reference):
+        raise FedloomError(f"{reference}: write FILE.py:NAME.")
     file, _, name = reference.rpartition(":")
-    module = _import(Path(file))
+    module = _import(Path(file), with_neighbours)
     if not callable(getattr(module, name, None)):
         defined = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise FedloomError(f"{file} defines no function or class {name!r}. {suggest(name, defined, 'names')}")
@@ -42,7 +44,7 @@ def code_digest(thing: object) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _import(path: Path) -> ModuleType:
+def _import(path: Path, with_neighbours: bool) -> ModuleType:
     if not path.is_file():
         raise FedloomError(f"The plug-in file {path} does not exist. Paths are relative to the job file.")
     source = path.read_bytes()
@@ -54,7 +56,7 @@ def _import(path: Path) -> ModuleType:
         code = compile(source, path, "exec")
     except SyntaxError as error:
         raise FedloomError(f"{path}, line {error.lineno}: {error.msg}") from error
-    if str(path.parent) not in sys.path:
+    if with_neighbours and str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)

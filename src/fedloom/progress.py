@@ -13,7 +13,8 @@ _LOG_SECONDS = 5.0
 
 
 class Display:
-    def __init__(self, shown: bool) -> None:
+    def __init__(self, shown: bool, title: str = "") -> None:
+        self._title = title
         self._console = Console(
             stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not shown
         )
@@ -44,7 +45,8 @@ class Display:
         job, execution = plan.job, plan.work.execution
         assert job.model and job.rounds
         self._console.print(
-            f"{job.data.task}: {len(plan.work.examples['train']):,} training rows, {job.clients.count:,} clients, "
+            self._title
+            or f"{job.data.task}: {len(plan.work.examples['train']):,} training rows, {job.clients.count:,} clients, "
             f"{_short(job.model.name)}, {_short(job.algorithm.name)}; {execution.device}, "
             f"{'bf16' if execution.bf16 else 'fp32'}, {plan.processes} worker{'s' if plan.processes > 1 else ''}"
         )

@@ -8,6 +8,7 @@ import numpy as np
 from fedloom.job.schema import Train
 from fedloom.job.settings import Settings
 from fedloom.messages import Record
+from fedloom.tasks.task import ClientScores
 from fedloom.training.learner import Learner
 from fedloom.training.lesson import Trained
 from fedloom.weights import Weights
@@ -25,6 +26,7 @@ class State(Record):
 class Scores(Record):
     metrics: dict[str, float]
     details: dict[str, Any]
+    by_client: ClientScores | None = None  # given only where clients have models of their own
 
 
 class Server(Protocol):
@@ -36,6 +38,10 @@ class Server(Protocol):
     row_count: int  # of all clients together
     per_round: int
     rng: np.random.Generator
+
+    @property
+    def listed(self) -> list[int]:
+        """The clients whose own scores are reported: all, or a fixed random sample."""
 
     @property
     def learner(self) -> Learner: ...

@@ -15,7 +15,7 @@ from fedloom.data.table import Array
 from fedloom.errors import FedloomError, suggest
 from fedloom.messages import Weighted
 from fedloom.tasks.targets import Sums
-from fedloom.tasks.task import Batch, Examples
+from fedloom.tasks.task import Batch, ClientScores, Examples, scores_by_client
 from fedloom.training.learner import Learner
 from fedloom.training.lesson import Lesson, Recipe, Trained
 from fedloom.weights import Update, Weights
@@ -27,6 +27,7 @@ class Setting:
 
     learner: Learner
     examples: dict[str, Examples]
+    test_owners: Array | None
     recipe: Recipe
     seed: int
     round: int
@@ -100,10 +101,12 @@ class Client:
         statistics = start.statistics_until(end.buffers, end.counters)
         return Update(Weighted.of(end.parameters - start.parameters, self.rows), Weighted.of(statistics, self.rows))
 
-    def score(self, weights: Weights, split: Split) -> Sums:
-        """Score sums on the simulation's held-out rows."""
-        examples = self._setting.examples[split]
-        return self._setting.learner.score(weights, examples, np.arange(len(examples)))
+    def score(self, weights: Weights, split: Split) -> tuple[Sums, ClientScores]:
+        """Score sums on the simulation's held-out rows, and this client's scores on those of them that are its own."""
+        learner, examples = self._setting.learner, self._setting.examples[split]
+        outputs = learner.outputs(weights, examples, np.arange(len(examples)))
+        owners = self._setting.test_owners if split == "test" else None
+        return learner.task.target.sums(*outputs), scores_by_client(learner.task, outputs, owners, [self.number])
 
 
 def adjusted(recipe: Recipe, changes: dict[str, Any]) -> Recipe:

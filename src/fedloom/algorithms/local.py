@@ -3,15 +3,10 @@
 import statistics
 from typing import Any
 
-import numpy as np
-
 from fedloom.aggregation.total import add_up
 from fedloom.algorithms.base import Algorithm, Scores, Server, Split, State
 from fedloom.algorithms.client import Client
-from fedloom.tasks.targets import Sums
 from fedloom.weights import Weights
-
-_SCORED_CLIENTS = 100
 
 
 class LocalState(State):
@@ -19,7 +14,6 @@ class LocalState(State):
 
     initial: Weights
     largest: tuple[int, int]  # that client's rows and number
-    scored: list[int]  # the first clients to be drawn, which are a fair sample
 
 
 class Local(Algorithm):
@@ -29,23 +23,23 @@ class Local(Algorithm):
     shares_model = False
 
     def start(self, weights: Weights) -> LocalState:
-        return LocalState(weights, weights, (0, 0), [])
+        return LocalState(weights, weights, (0, 0))
 
     def round(self, state: LocalState, server: Server) -> LocalState:
         sizes = server.gather(self.train, state.initial)
         largest = max(state.largest, *((rows, client) for client, rows in sizes.items()))
-        weights = server.gather(self.own_model, clients=[largest[1]]).get(largest[1]) or state.weights
-        newcomers = server.rng.permutation(np.setdiff1d(list(sizes), state.scored)).tolist()
-        return LocalState(weights, state.initial, largest, (state.scored + newcomers)[:_SCORED_CLIENTS])
+        return LocalState(server.gather(self.own_model, clients=[largest[1]])[largest[1]], state.initial, largest)
 
     def score(self, state: LocalState, server: Server, split: Split) -> Scores:
-        """The plain mean over clients of each one's scores on the common held-out rows."""
-        if not state.scored:
+        """The plain mean, over listed clients that have trained, of each one's scores on all held-out rows."""
+        replies = [reply for reply in server.gather(self.own_scores, split, server.listed).values() if reply]
+        if not replies:
             return server.score(state.weights, split)
-        sums, target = server.gather(self.own_scores, split, state.scored), server.learner.task.target
-        each = [target.metrics(own) for own in sums.values()]
+        target = server.learner.task.target
+        each = [target.metrics(sums) for sums, _ in replies]
         means = {name: statistics.fmean(own[name] for own in each) for name in each[0]}
-        return Scores(means, target.details(add_up(sums.values())) | {"models": len(each)})
+        details = target.details(add_up(sums for sums, _ in replies)) | {"models": len(each)}
+        return Scores(means, details, {client: scores for _, own in replies for client, scores in own.items()})
 
     async def train(self, client: Client, initial: Weights) -> Any:
         trained = await client.train(client.state or initial)
@@ -57,5 +51,5 @@ class Local(Algorithm):
     def own_model(self, client: Client, _: None) -> Weights:
         return client.state
 
-    def own_scores(self, client: Client, split: Split) -> Sums:
-        return client.score(client.state, split)
+    def own_scores(self, client: Client, split: Split) -> Any:
+        return client.state and client.score(client.state, split)

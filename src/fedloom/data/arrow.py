@@ -1,118 +1,136 @@
-"""Tables through Arrow: Parquet, CSV and data frames."""
+"""Tables that come typed through Arrow: Parquet, Hugging Face data sets and data frames."""
 
 import json
-from collections import Counter
-from collections.abc import Collection
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyarrow import csv, parquet
+from pyarrow import parquet
 
-from fedloom.data.table import MISSING_NUMBERS, Column, Pictures, Source, Table, Text, Unusable
-from fedloom.errors import FedloomError
+from fedloom.data import limits
+from fedloom.data.cells import typed
+from fedloom.data.numbers import narrowed
+from fedloom.data.reading import Options
+from fedloom.data.table import Column, Dates, Pictures, Source, Table, Text, Unusable, column_key
+from fedloom.errors import FedloomError, missing_extra
 
 
-def read_parquet(path: Path) -> Table:
+def read_parquet(path: Path, options: Options) -> Table:
     try:
-        with parquet.ParquetFile(path) as file:
-            content = file.read()
-    except (pa.ArrowException, OSError) as error:
+        with limits.open_seekable(path) as source, parquet.ParquetFile(source) as file:
+            metadata, schema = file.metadata, file.schema_arrow
+            limits.check_columns(path, len(schema))
+            groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+            values = sum(group.column(index).num_values for group in groups for index in range(group.num_columns))
+            limits.check_unpacked(path, max(4 * values, sum(group.total_byte_size for group in groups)))
+            names = [name for name in schema.names if not name.startswith("__index_level_")]
+            # A few columns at a time, so that the file is never in memory twice.
+            step = max(1, len(names) // 16)
+            parts = (file.read(names[start : start + step]) for start in range(0, len(names), step))
+            columns = (pair for part in parts for pair in zip(part.column_names, part.columns, strict=True))
+            return _table(columns, schema, Source(str(path), range(1, metadata.num_rows + 1)), options, path.parent)
+    except pa.ArrowException as error:
         raise FedloomError(f"{path} is not a readable Parquet file: {error}") from None
-    pandas_index = [name for name in content.column_names if name.startswith("__index_level_")]
-    return _table(content.drop_columns(pandas_index), Source(str(path), len(content)))
 
 
-def read_csv(path: Path, as_text: Collection[str]) -> Table:
-    """Columns in `as_text`, matched in lower case, are never turned into numbers."""
-    parsing = csv.ParseOptions(newlines_in_values=True)
-
-    def read(threads: bool) -> pa.Table:
-        reading = csv.ReadOptions(use_threads=threads, block_size=1 << 22)
-        with csv.open_csv(path, reading, parsing) as reader:
-            types = dict.fromkeys(reader.schema.names, pa.string())
-        return csv.read_csv(path, reading, parsing, csv.ConvertOptions(column_types=types))
-
+def read_hub(reference: str, default_split: str, options: Options) -> tuple[Table, str]:
+    """Reads hf:NAME[:CONFIG][@SPLIT]. Also returns a fingerprint of the content."""
+    with missing_extra("hub", "Reading a Hugging Face data set"):
+        import datasets
+    name, _, split = reference.removeprefix("hf:").partition("@")
+    name, _, config = name.partition(":")
     try:
-        try:
-            content = read(threads=True)
-        except pa.ArrowInvalid:
-            content = read(threads=False)  # fails again, but now Arrow names the row
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        rows = datasets.load_dataset(name, config or None, split=split or default_split)
+    except Exception as error:  # the library has a dozen kinds for a wrong name or no network
         raise FedloomError(
-            f"{path}: {str(error)[:300]}. A CSV file needs UTF-8 text, a header row and commas between values."
+            f"Cannot load {reference}: {error} Write hf:NAME, hf:NAME:CONFIG or hf:NAME@SPLIT."
         ) from None
-    if content.num_columns == 1 and any(mark in content.column_names[0] for mark in ";\t"):
-        raise FedloomError(f"{path} has no commas in its header. Save it with commas between values.")
-    columns = [
-        column if name.lower() in as_text else _numbers_if_all_are(column)
-        for name, column in zip(content.column_names, content.columns, strict=True)
-    ]
-    return _table(pa.table(columns, content.column_names), Source(str(path), len(content), first_row=2))
+    return _whole(rows.data.table, Source(reference, range(len(rows))), options), rows._fingerprint
 
 
-def from_frame(frame: Any, name: str) -> Table:
+def from_frame(frame: Any, name: str, options: Options) -> Table:
     """Reads a pandas or polars data frame, or an Arrow table."""
     try:
-        is_pandas = hasattr(frame, "iloc")
-        content = pa.Table.from_pandas(frame, preserve_index=False) if is_pandas else pa.table(frame)
+        content = pa.Table.from_pandas(frame, preserve_index=False) if hasattr(frame, "iloc") else pa.table(frame)
     except (pa.ArrowException, ValueError) as error:
         raise FedloomError(f"{name} cannot be read: {error}. Give each column one name and one type.") from None
-    return _table(content, Source(name, len(content), first_row=0))
+    return _whole(content, Source(name, range(len(content))), options)
 
 
-def _numbers_if_all_are(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    try:
-        return column.cast(pa.float64())
-    except pa.ArrowInvalid:
-        trimmed = pc.utf8_trim_whitespace(column)
-    gaps = pc.is_in(pc.utf8_lower(trimmed), pa.array(MISSING_NUMBERS))
-    try:
-        return pc.if_else(gaps, None, trimmed).cast(pa.float64())
-    except pa.ArrowInvalid:
-        return column
+def text_column(cells: pa.ChunkedArray) -> Text:
+    encoded = cells.cast(pa.large_string()).combine_chunks().dictionary_encode()
+    return Text(encoded.indices.fill_null(-1).to_numpy(), encoded.dictionary.to_pylist())
 
 
-def _table(content: pa.Table, source: Source) -> Table:
-    if repeated := [name for name, count in Counter(content.column_names).items() if count > 1]:
-        raise FedloomError(f"{source.name} has several columns named {repeated[0]!r}. Rename them.")
-    metadata = json.loads((content.schema.metadata or {}).get(b"huggingface", "{}"))
-    features = metadata.get("info", {}).get("features", {})
-    columns: dict[str, Column] = {}
-    for name in content.column_names:
-        feature = features.get(name)
-        class_names = feature.get("names") if isinstance(feature, dict) else None
-        if class_names and pa.types.is_integer(content[name].type):
-            codes = content[name].cast(pa.int64()).fill_null(-1).to_numpy()
-            columns[name] = Text(np.where((codes < 0) | (codes >= len(class_names)), -1, codes), class_names, True)
+def unique_names(source: str, columns: Sequence[tuple[str, Column]]) -> dict[str, Column]:
+    seen: dict[str, str] = {}
+    for name, _ in columns:
+        if (key := column_key(name)) in seen:
+            raise FedloomError(
+                f"{source} has columns named {seen[key]!r} and {name!r}, which count as the same. Rename one."
+            )
+        seen[key] = name
+    return dict(columns)
+
+
+def _whole(content: pa.Table, source: Source, options: Options) -> Table:
+    return _table(zip(content.column_names, content.columns, strict=True), content.schema, source, options, None)
+
+
+def _table(
+    content: Iterable[tuple[str, pa.ChunkedArray]],
+    schema: pa.Schema,
+    source: Source,
+    options: Options,
+    folder: Path | None,
+) -> Table:
+    features: Mapping[str, Any] = (
+        json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    )
+    columns: list[tuple[str, Column]] = []
+    for name, values in content:
+        class_names = features[name].get("names") if isinstance(features.get(name), dict) else None
+        if class_names and pa.types.is_integer(values.type):
+            codes = values.cast(pa.int64()).fill_null(-1).to_numpy()
+            column: Column = Text(np.where((codes < 0) | (codes >= len(class_names)), -1, codes), class_names, True)
+        elif options.keeps_text(name) and pa.types.is_integer(values.type) and values.null_count:
+            column = text_column(values)  # as floats, long ids would lose digits
         else:
-            columns[name] = _column(content[name])
-    return Table.of(columns, source)
+            column = _column(values, folder)
+        if isinstance(column, np.ndarray) and column.ndim == 1 and not options.keeps_text(name):
+            column = narrowed(column)
+        columns.append((name.strip(), column))
+    return typed(Table.of(unique_names(source.name, columns), source), options, folder)
 
 
-def _column(column: pa.ChunkedArray) -> Column:
+def _column(column: pa.ChunkedArray, folder: Path | None) -> Column:
     kind, types = column.type, pa.types
     if types.is_dictionary(kind):
-        return _column(column.cast(kind.value_type))
+        return _column(column.cast(kind.value_type), folder)
     if types.is_integer(kind) or types.is_floating(kind):
         return column.to_numpy()
     if types.is_decimal(kind) or types.is_null(kind):
         return column.cast(pa.float64()).to_numpy()
     if types.is_boolean(kind):
-        return (column.cast(pa.float32()) if column.null_count else column).to_numpy()
+        return Text(column.cast(pa.int8()).fill_null(-1).to_numpy(), ["False", "True"])
+    if types.is_timestamp(kind) or types.is_date(kind):
+        return Dates((column.to_numpy() - np.datetime64(0, "s")) / np.timedelta64(1, "s"))
     if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
-        text = column.cast(pa.large_string()).combine_chunks()
-        encoded = pc.if_else(pc.equal(text, ""), None, text).dictionary_encode()
-        return Text(encoded.indices.fill_null(-1).to_numpy(), encoded.dictionary.to_pylist())
+        return text_column(column)
     if types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
-        return Pictures(pc.struct_field(column, "bytes").to_numpy())
+        files = np.array(pc.struct_field(column, "bytes").to_numpy())
+        if kind.get_field_index("path") >= 0:
+            for row in np.flatnonzero(pc.struct_field(column, "bytes").is_null()):
+                files[row] = (folder or Path()) / path if (path := (column[row].as_py() or {}).get("path")) else None
+        return Pictures(files)
     if types.is_binary(kind) or types.is_large_binary(kind):
         return Pictures(column.to_numpy())
     if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
         lengths = pc.unique(pc.list_value_length(column)).to_pylist()
-        values = _column(pc.list_flatten(column))
+        values = _column(pc.list_flatten(column), folder)
         if len(lengths) == 1 and lengths[0] and isinstance(values, np.ndarray):
             return values.reshape(len(column), lengths[0], *values.shape[1:])
         return Unusable("lists of unequal length or of text")

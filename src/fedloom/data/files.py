@@ -1,56 +1,195 @@
-"""Finds a job's data files and reads each with the reader for its format."""
+"""Finds the files that a job names, and reads each with the reader for its format."""
 
 import glob
+import gzip
 import hashlib
-from collections.abc import Collection, Sequence
+import importlib
+import logging
+import re
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+from fedloom.data import folders
 from fedloom.data.arrays import read_npz
-from fedloom.data.table import Table, concatenate
+from fedloom.data.reading import Options
+from fedloom.data.table import Table, natural_order
 from fedloom.errors import FedloomError, suggest
 from fedloom.job.settings import JobError
 
+log = logging.getLogger("fedloom")
 
-def find_files(key: str, patterns: Sequence[str]) -> list[Path]:
+# Imported when needed: Arrow is slow to import, and jobs on npz files do without.
+_READERS = {
+    "delimited.read_delimited": (".csv", ".tsv", ".tab", ".psv", ".txt"),
+    "excel.read_workbook": (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"),
+    "records.read_json": (".json", ".jsonl", ".ndjson"),
+    "arrow.read_parquet": (".parquet", ".pq"),
+}
+_SHARD = re.compile(r"-\d+-of-\d+|^part[-_.]\d")
+_SPLITS = {"train": "train|training", "test": "test|testing", "validation": "val|valid|validation|dev"}
+
+
+@dataclass(frozen=True)
+class Holding:
+    """Files that belong together: one table, or one folder. Where a job has several, each may be a client."""
+
+    path: Path
+    files: list[Path]
+
+    @property
+    def is_shard(self) -> bool:
+        return bool(_SHARD.search(self.path.name))
+
+    def read(self, options: Options) -> list[Table]:
+        if tables := [file for file in self.files if _is_table(file)] if not self._is_images() else []:
+            return [_read_file(file, options) for file in tables]
+        if self._is_images():
+            return [folders.read_images(self.path if self.path.is_dir() else self.path.parent, self.files)]
+        return [_read_file(self.path, options)]
+
+    def _is_images(self) -> bool:
+        return sum(map(folders.is_image, self.files)) > sum(map(_is_table, self.files))
+
+
+def find_holdings(key: str, patterns: Sequence[str]) -> list[Holding]:
     if not patterns:
         raise JobError(f"{key} is an empty list. Name a file.")
-    files: list[Path] = []
+    holdings: list[Holding] = []
     for pattern in patterns:
-        path = Path(pattern)
-        # The part that exists is taken literally: a folder's name may hold [ or *.
-        root = next(folder for folder in (path, *path.parents) if folder.exists())
-        found = [""] if root == path else glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
-        matches = sorted(root / name for name in found if (root / name).is_file())
-        if path.is_dir():
-            raise JobError(f"{key}: {path} is a folder. Name its files, such as {path / '*.csv'}.")
-        if not matches:
-            beside = [file.name for file in root.iterdir()] if root == path.parent and root.is_dir() else []
-            hint = suggest(path.name, sorted(beside), "files there") if beside else ""
-            raise JobError(f"{key}: no file matches {path}. Paths are relative to the job file. {hint}".strip())
-        files += matches
-    return list(dict.fromkeys(files))
+        root, matches = _matches(key, Path(pattern))
+        if len(matches) > 1 and all(map(folders.is_image, matches)):
+            holdings.append(Holding(root, matches))
+        elif len(matches) > 1 and _are_class_folders(matches):
+            holdings.append(
+                Holding(matches[0].parent, [file for match in matches for file in folders.files_under(match)])
+            )
+        else:
+            holdings += [
+                h
+                for match in matches
+                for h in (_in_folder(key, match) if match.is_dir() else [Holding(match, [match])])
+            ]
+    if len(holdings) > 1 and all(folders.is_image(holding.path) for holding in holdings):  # as a shell expands *.png
+        return [Holding(_common_folder([h.path for h in holdings]), [h.path for h in holdings])]
+    return list({holding.path: holding for holding in holdings}.values())
 
 
-def read_files(files: Sequence[Path], as_text: Collection[str]) -> Table:
-    return concatenate([_read(path, as_text) for path in files])
+def client_names(holdings: Sequence[Holding]) -> list[str]:
+    """Each holding's name without the words train or test, or its folder's where that leaves them alike."""
+    words = "|".join(_SPLITS.values())
+    for level in range(4):
+        parts = [_stem(holding.path) if level == 0 else holding.path.parts[:-1][-level:][0] for holding in holdings]
+        names = [re.sub(rf"(?i)(^|[-_. ])({words})(?=$|[-_. ])", "", part).strip("-_. ") for part in parts]
+        if all(names) and len(set(names)) == len(names):
+            return names
+    return [f"{number} {holding.path.name}" for number, holding in enumerate(holdings, 1)]
+
+
+def split_named(path: Path) -> str | None:
+    """Which of train, test and validation a file or folder is named for."""
+    found = [
+        split for split, words in _SPLITS.items() if re.search(rf"(?i)(^|[-_. ])({words})(set)?($|[-_. ])", _stem(path))
+    ]
+    return found[0] if len(found) == 1 else None
 
 
 def files_digest(files: Sequence[Path]) -> str:
     digest = hashlib.sha256()
     for path in files:
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
+        if path.is_file():  # a missing image is reported, with its row, when it is decoded
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
 
 
-def _read(path: Path, as_text: Collection[str]) -> Table:
-    name = path.name.lower()
-    if name.endswith(".npz"):
-        return read_npz(path)
-    from fedloom.data import arrow  # slow to import, and npz jobs do without
+def _matches(key: str, path: Path) -> tuple[Path, list[Path]]:
+    # The part that exists is taken literally: a folder's name may hold [ or *.
+    root = next(folder for folder in (path, *path.parents) if folder.exists())
+    if root == path:
+        return root, [path]
+    found = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
+    matches = [root / name for name in natural_order(found) if not folders.is_litter(Path(name).name)]
+    if not matches:
+        beside = [file.name for file in root.iterdir()] if root == path.parent and root.is_dir() else []
+        hint = suggest(path.name, sorted(beside), "files there") if beside else ""
+        raise JobError(f"{key}: no file matches {path}. Paths are relative to the job file. {hint}".strip())
+    return root, [
+        match for match in matches if match.is_dir() or _is_table(match) or folders.is_image(match)
+    ] or matches
 
-    if name.endswith(".parquet"):
-        return arrow.read_parquet(path)
-    if name.endswith((".csv", ".csv.gz")):
-        return arrow.read_csv(path, as_text)
-    raise FedloomError(f"{path} is not of a type that fedloom reads. Save it as .csv, .csv.gz, .parquet or .npz.")
+
+def _are_class_folders(matches: list[Path]) -> bool:
+    return len({m.parent for m in matches}) == 1 and all(
+        m.is_dir() and any(map(folders.is_image, m.iterdir())) and not any(c.is_dir() for c in m.iterdir())
+        for m in matches
+    )
+
+
+def _in_folder(key: str, folder: Path) -> list[Holding]:
+    files = folders.files_under(folder)
+    if not (Holding(folder, files)._is_images() or any(map(_is_table, files))):
+        raise JobError(f"{key}: {folder} holds no table and no image.")
+    images = [file for file in files if folders.is_image(file)] if Holding(folder, files)._is_images() else []
+    used = (
+        images
+        or [file for file in files if _is_table(file) and file.suffix.lower() != ".txt"]
+        or list(filter(_is_table, files))
+    )
+    named = {part for file in used for part in file.relative_to(folder).parts[: -1 if images else None]}
+    if {"train", "test"} <= (splits := {split_named(Path(part)) for part in named}) or {
+        "train",
+        "validation",
+    } <= splits:
+        raise JobError(
+            f"{key}: {folder} holds both training and held-out data. Name each under data.train and data.test."
+        )
+    if images and not folders.holds_clients(folder, images):
+        return [Holding(folder, files)]
+    if not images and (stray := set(files) - set(used)):
+        log.warning(
+            f"{folder}: skipped {len(stray)} files that are not tables, such as {min(stray).relative_to(folder)}."
+        )
+    members: dict[Path, list[Path]] = {}
+    for file in files if images else used:
+        members.setdefault(folder / file.relative_to(folder).parts[0], []).append(file)
+    return [
+        Holding(path, own)
+        for path, own in members.items()
+        if not images or (path.is_dir() and any(map(folders.is_image, own)))
+    ]
+
+
+def _common_folder(paths: list[Path]) -> Path:
+    return next(
+        parent for parent, count in Counter(p for path in paths for p in path.parents).items() if count == len(paths)
+    )
+
+
+def _stem(path: Path) -> str:
+    return path.name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _is_table(path: Path) -> bool:
+    return (suffix := _suffix(path)) == ".npz" or any(suffix in suffixes for suffixes in _READERS.values())
+
+
+def _read_file(path: Path, options: Options) -> Table:
+    try:
+        if _suffix(path) == ".npz":
+            return read_npz(path)
+        for reader, suffixes in _READERS.items():
+            if _suffix(path) in suffixes:
+                module, function = reader.split(".")
+                return getattr(importlib.import_module(f"fedloom.data.{module}"), function)(path, options)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise FedloomError(f"{path} is damaged or cut short ({error}). Copy or export it again.") from None
+    except OSError as error:
+        raise FedloomError(f"Cannot read {path}: {error.strerror or error}.") from None
+    raise FedloomError(f"{path} is not of a type that fedloom reads. Save it as CSV, Excel, Parquet, JSON or npz.")

@@ -1,63 +1,135 @@
 """Image columns as arrays of rows x height x width x channels."""
 
 import io
-from collections.abc import Sequence
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from fedloom.data.limits import MOST_BYTES, MOST_PIXELS
 from fedloom.data.table import Array, Pictures, Table
 from fedloom.errors import FedloomError
 
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 # Pillow hands some other formats to outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-_GREY_MODES = ("1", "L", "LA", "I;16")
+_GREY_MODES = ("1", "L", "LA", "I", "F", "I;16", "I;16B", "I;16L")
+_SAMPLE = 300
+_THREADED_PIXELS = 128 * 128  # smaller images are all Python, where threads only get in each other's way
 
 
-def pixels(table: Table, name: str, size: Sequence[int] | None = None, channels: int | None = None) -> Array:
-    """Files are decoded to `size` (height, width); by default to the size of the first."""
+def usual_shape(table: Table, name: str, longest_side: int) -> list[int]:
+    """Channels, height and width. For files: the commonest size, or a square if sizes vary, within `longest_side`."""
+    column = table.column(name)
+    if not isinstance(column, Pictures):
+        _, height, width, channels = _channels_last(table, name).shape
+        return [channels, height, width]
+    sizes, coloured = Counter[tuple[int, int]](), False
+    for row in np.linspace(0, len(column) - 1, min(len(column), _SAMPLE)).astype(int):
+        with _opened(table, column, int(row)) as image:
+            turned = image.getexif().get(0x0112, 1) > 4 if "exif" in image.info else False
+            sizes[image.size if turned else image.size[::-1]] += 1
+            coloured = coloured or image.mode not in _GREY_MODES
+    (height, width), count = sizes.most_common(1)[0]
+    if 2 * count <= sizes.total():
+        height = width = int(np.median([max(size) for size in sizes.elements()]))
+    factor = min(1, longest_side / max(height, width))
+    return [3 if coloured else 1, max(1, round(height * factor)), max(1, round(width * factor))]
+
+
+def pixels(table: Table, name: str, shape: Sequence[int]) -> Array:
+    """The images in `shape` (channels, height, width)."""
+    channels, height, width = shape
     column = table.column(name)
     if isinstance(column, Pictures):
-        return _decode(table, column, size, channels)
-    array = table.numbers(name)
-    if array.ndim not in (3, 4):
-        raise FedloomError(f"{table.name}: column {name!r} does not hold images. Check data.input and data.task.")
-    if array.ndim == 3:
-        array = array[..., None]
-    elif array.shape[3] > 4 or array.shape[1] < array.shape[3]:
-        array = np.moveaxis(array, 1, 3)
-    wanted = (*(size or array.shape[1:3]), channels or array.shape[3])
-    if array.shape[1:] != wanted:
+        if len(table) * channels * height * width > MOST_BYTES:
+            raise FedloomError(
+                f"{table.name}: the decoded images pass the limit of {MOST_BYTES >> 30} GB. Lower data.image_size."
+            )
+        return _decode_all(table, column, np.empty((len(column), height, width, channels), np.uint8))
+    array = _channels_last(table, name)
+    if array.shape[1:] != (height, width, channels):
         raise FedloomError(
-            f"{table.name}: the images have height, width and channels {array.shape[1:]}, but the run needs {wanted}. "
-            "Resize the arrays."
+            f"{table.name}: the images have height, width and channels {array.shape[1:]}, but the run needs "
+            f"{(height, width, channels)}. Resize the arrays."
         )
     if array.dtype.kind == "f":
         table.refuse(~np.isfinite(array), "the image holds NaN or infinity. Correct or remove the row.")
     return np.ascontiguousarray(array, np.uint8 if array.dtype == np.uint8 else np.float32)
 
 
-def _decode(table: Table, column: Pictures, size: Sequence[int] | None, channels: int | None) -> Array:
-    from PIL import Image, ImageOps, UnidentifiedImageError
+def _channels_last(table: Table, name: str) -> Array:
+    array = table.numbers(name)
+    if array.ndim not in (3, 4):
+        raise FedloomError(f"{table.name}: column {name!r} does not hold images. Check data.input and data.task.")
+    if array.ndim == 3:
+        return array[..., None]
+    return np.moveaxis(array, 1, 3) if array.shape[1] < array.shape[3] else array
 
-    decoded = np.empty((0, 0, 0, 0), np.uint8)
-    for row, file in enumerate(column.files):
-        try:
-            image: Image.Image = Image.open(io.BytesIO(file or b""), formats=_FORMATS)
-            if "exif" in image.info:
-                image = ImageOps.exif_transpose(image)
-            if image.mode == "I;16":  # converting would clip it at 255
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            if row == 0:
-                decoded = np.empty((len(column), *(size or image.size[::-1]), channels or 1), np.uint8)
-            if channels is None and decoded.shape[3] == 1 and image.mode not in _GREY_MODES:
-                decoded = decoded.repeat(3, axis=3)
-            _, height, width, depth = decoded.shape
-            if image.mode != (mode := "L" if depth == 1 else "RGB"):
-                image = image.convert(mode)
-            if image.size != (width, height):
-                image = image.resize((width, height), Image.Resampling.BILINEAR)
-            decoded[row] = np.frombuffer(image.tobytes(), np.uint8).reshape(height, width, depth)
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            reason = "not an image file" if isinstance(error, UnidentifiedImageError) else error
-            raise table.error_at(row, f"the image cannot be read ({reason}). Replace or remove the row.") from None
+
+def _decode_all(table: Table, column: Pictures, decoded: Array) -> Array:
+    def decode(row: int) -> int:
+        with _opened(table, column, row) as image:
+            area = image.width * image.height
+            decoded[row] = _converted(image, *decoded.shape[1:])
+        return area
+
+    if decode(0) < _THREADED_PIXELS:
+        for row in range(1, len(column)):
+            decode(row)
+        return decoded
+    pool = ThreadPoolExecutor(8)
+    try:
+        list(pool.map(decode, range(1, len(column))))
+    finally:
+        pool.shutdown(cancel_futures=True)
     return decoded
+
+
+@contextmanager
+def _opened(table: Table, column: Pictures, row: int) -> Iterator[Any]:
+    from PIL import Image, UnidentifiedImageError
+
+    file = column.files[row]
+    which = f"the image {file}" if isinstance(file, Path) else "the image"
+    too_large = f"{which} has more than the limit of {MOST_PIXELS:,} pixels. Shrink it."
+    if file is None or (isinstance(file, Path) and not file.is_file()):
+        raise table.error_at(row, f"{which} is missing. Paths are relative to the table, or to data.image_folder.")
+    try:
+        with Image.open(file if isinstance(file, Path) else io.BytesIO(file), formats=_FORMATS) as image:
+            if image.width * image.height > MOST_PIXELS:
+                raise table.error_at(row, too_large)
+            yield image
+    except Image.DecompressionBombError:
+        raise table.error_at(row, too_large) from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        reason = "not an image file" if isinstance(error, UnidentifiedImageError) else error
+        raise table.error_at(row, f"{which} cannot be read ({reason}). Replace or remove it.") from None
+
+
+def _converted(image: Any, height: int, width: int, channels: int) -> Array:
+    from PIL import Image, ImageOps
+
+    if min(image.size) >= 4 * (side := max(height, width)):
+        image.draft(None, (2 * side, 2 * side))  # JPEG can skip most of its work
+    if "exif" in image.info:
+        image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # 16 bits, which converting would clip at 255
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    elif image.mode == "F" and image.getextrema()[1] <= 1:
+        image = image.point(lambda value: value * 255)
+    elif image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if image.mode != (mode := "L" if channels == 1 else "RGB"):
+        image = image.convert(mode)
+    if image.size != (width, height):
+        image = image.resize((width, height), Image.Resampling.BILINEAR)
+    return np.frombuffer(image.tobytes(), np.uint8).reshape(height, width, channels)
+
+
+warnings.filterwarnings("ignore", message="Image size .* exceeds limit", module="PIL")  # we have a limit of our own

@@ -7,29 +7,27 @@ from typing import Any
 import numpy as np
 
 from fedloom.data.arrays import from_arrays
-from fedloom.data.table import Array, Pictures, Table, Text, concatenate
+from fedloom.data.reading import Options
+from fedloom.data.table import Array, Dates, Pictures, Table, Text
 from fedloom.errors import FedloomError
 
-CLIENT_COLUMN = "(client)"
+LABEL = "(label)"  # the column for labels that come beside a data frame
 
 
-def from_memory(data: Any, name: str) -> Table:
-    """One table. A list or dict of data, one entry for each client, also gets the column `CLIENT_COLUMN`."""
+def from_memory(data: Any, name: str, options: Options) -> dict[str, Table]:
+    """A table for each client of a list or dict, by its key; anything else is one table, under the empty name."""
     if isinstance(data, list) and not _is_pair(data):
         data = dict(enumerate(data))
     if not isinstance(data, Mapping):
-        return _one_table(data, name)
+        return {"": _one_table(data, name, options)}
     if not data:
         raise FedloomError(f"{name} is empty.")
-    tables = [_one_table(part, f"{name}[{key!r}]") for key, part in data.items()]
-    return concatenate([t.replacing(CLIENT_COLUMN, np.full(len(t), number)) for number, t in enumerate(tables)])
+    return {str(key): _one_table(part, f"{name}[{key!r}]", options) for key, part in data.items()}
 
 
-def inputs_from_memory(rows: Any, column: str) -> Table:
+def inputs_from_memory(rows: Any, column: str, options: Options) -> Table:
     """A table of rows without labels: a data frame, or one array that becomes `column`."""
-    if _is_frame(rows):
-        return _one_table(rows, "the rows")
-    return from_arrays({column: _array(rows)}, "the rows", first_row=0)
+    return _one_table(rows, "the rows", options) if _is_frame(rows) else from_arrays({column: _array(rows)}, "the rows")
 
 
 def table_digest(table: Table) -> str:
@@ -40,26 +38,28 @@ def table_digest(table: Table) -> str:
             digest.update(repr(column.names).encode() + column.codes.tobytes())
         elif isinstance(column, Pictures):
             for file in column.files:
-                digest.update(file or b"")
+                digest.update(file if isinstance(file, bytes) else str(file).encode())
+        elif isinstance(column, Dates):
+            digest.update(column.seconds.tobytes())
         elif isinstance(column, np.ndarray):
             digest.update(f"{column.dtype}{column.shape}".encode())
             digest.update(np.ascontiguousarray(column).data)
     return digest.hexdigest()
 
 
-def _one_table(data: Any, name: str) -> Table:
+def _one_table(data: Any, name: str, options: Options) -> Table:
     if _is_frame(data):
         from fedloom.data.arrow import from_frame
 
-        return from_frame(data, name)
+        return from_frame(data, name, options)
     if isinstance(data, tuple | list) and len(data) == 2:
         inputs, labels = data
         if not _is_frame(inputs):
-            return from_arrays({"x": _array(inputs), "y": _array(labels)}, name, first_row=0)
-        table, extra = _one_table(inputs, name), from_arrays({"y": _array(labels)}, name)
+            return from_arrays({"x": _array(inputs), "y": _array(labels)}, name)
+        table, extra = _one_table(inputs, name, options), from_arrays({"y": _array(labels)}, name)
         if len(table) != len(extra):
             raise FedloomError(f"{name} has {len(table)} rows of inputs but {len(extra)} labels.")
-        return table.replacing("(label)", extra.columns["y"])
+        return table.replacing(LABEL, extra.columns["y"])
     if (
         hasattr(data, "shape")
         or isinstance(data, str)
@@ -82,7 +82,7 @@ def _from_data_set(data: Any, name: str) -> Table:
         labels.append(_array(item[1]))
         if (inputs[-1].shape, labels[-1].shape) != (inputs[0].shape, labels[0].shape):
             raise FedloomError(f"{name}, row {row}: its shape differs from the first row's. Resize the rows alike.")
-    return from_arrays({"x": np.array(inputs), "y": np.array(labels)}, name, first_row=0)
+    return from_arrays({"x": np.array(inputs), "y": np.array(labels)}, name)
 
 
 def _is_frame(data: Any) -> bool:

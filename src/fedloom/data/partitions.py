@@ -8,8 +8,8 @@ import numpy as np
 from numpy.random import Generator
 
 from fedloom.data.splits import shuffled_ranks
-from fedloom.data.table import Array, Table, natural_order
-from fedloom.job.schema import Count, Positive
+from fedloom.data.table import Array
+from fedloom.job.schema import Count, Name, Positive
 from fedloom.job.settings import JobError, Settings
 
 
@@ -31,6 +31,12 @@ class Population:
     def sizes(self) -> Array:
         return np.diff(self.starts)
 
+    def owners(self) -> Array:
+        """Each row's client."""
+        owners = np.empty(len(self.order), np.int64)
+        owners[self.order] = np.repeat(np.arange(len(self)), self.sizes)
+        return owners
+
     def rows(self, client: int) -> Array:
         return self.order[self.starts[client] : self.starts[client + 1]]
 
@@ -48,8 +54,9 @@ class Dealt(Settings):
     def deal(self, labels: Array, count: int, rng: Generator) -> Population:
         if count * self.least_rows() > len(labels):
             raise JobError(
-                f"clients.count = {count}: that many clients need {count * self.least_rows()} training rows under "
-                f"this partition, but there are {len(labels)}. Lower it to {len(labels) // self.least_rows()} or less."
+                f"clients.count = {count}: that many clients need {count * self.least_rows()} training rows or groups "
+                f"under this partition, but there are {len(labels)}. "
+                f"Lower it to {len(labels) // self.least_rows()} or less."
             )
         owners = self.owners(labels, count, rng)
         lacking = (self.least_rows() - np.bincount(owners, minlength=count)).clip(min=0)
@@ -137,15 +144,14 @@ class Shards(Dealt):
 class ByColumn(Settings):
     """One client for each value of a column."""
 
-    column: str
-
-    def group(self, table: Table) -> Population:
-        text = table.text(self.column)
-        table.refuse(text.codes < 0, f"column {self.column!r} is empty, so the row has no client. Fill it in.")
-        return Population.from_owners(text.positions_in(natural_order(list(text.counts()))))
+    column: Name
 
 
-Partition = Dealt | ByColumn
+class ByFile(Settings):
+    """One client for each file or folder."""
+
+
+Partition = Dealt | ByColumn | ByFile
 PARTITIONS: dict[str, type[Partition]] = {
     "iid": Iid,
     "dirichlet": Dirichlet,
@@ -153,6 +159,7 @@ PARTITIONS: dict[str, type[Partition]] = {
     "quantity": Quantity,
     "shards": Shards,
     "column": ByColumn,
+    "file": ByFile,
 }
 
 

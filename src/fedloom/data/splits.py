@@ -15,6 +15,13 @@ def shuffled_ranks(groups: Array, rng: np.random.Generator) -> Array:
     return ranks
 
 
+def groups_of(members: Array) -> tuple[Array, Array]:
+    """The first row of each group, and each row's group. Groups are numbered as they appear, whatever their ids."""
+    _, first, group = np.unique(members, return_index=True, return_inverse=True)
+    order = np.argsort(first)
+    return first[order], np.argsort(order)[group]
+
+
 def hold_out(labels: Array, fraction: float, rng: np.random.Generator) -> Array:
     """Marks that fraction of the rows, spread evenly over the classes. Every class keeps a row."""
     sizes = np.bincount(labels)

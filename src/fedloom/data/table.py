@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+import re
+import unicodedata
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,7 +17,14 @@ from numpy.typing import NDArray
 from fedloom.errors import FedloomError, suggest
 
 Array = NDArray[Any]
-MISSING_NUMBERS = ("", "na", "n/a", "nan", "null")
+Rows = Array | slice
+_DAY = 86_400
+
+
+@lru_cache(maxsize=1 << 17)
+def column_key(name: str) -> str:
+    """Equal for headers that differ only in letter case, or in the spaces, dashes and underscores between words."""
+    return re.sub(r"(?<=\w)-(?=\w)|[\s_]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 @dataclass(frozen=True)
@@ -22,12 +34,13 @@ class Text:
     codes: Array
     names: list[str]
     declared: bool = False  # the file lists these names, in this order, as its classes
+    problem: str | None = None  # it looks like numbers or dates, and this is why it cannot be read as such
 
     def __len__(self) -> int:
         return len(self.codes)
 
-    def __getitem__(self, rows: Array | slice) -> Text:
-        return Text(self.codes[rows], self.names, self.declared)
+    def __getitem__(self, rows: Rows) -> Text:
+        return dataclasses.replace(self, codes=self.codes[rows])
 
     def counts(self) -> dict[str, int]:
         """How often each name that is present occurs."""
@@ -37,19 +50,45 @@ class Text:
     def positions_in(self, names: Sequence[str]) -> Array:
         """Each row's index into another list of names, or -1."""
         position = {name: index for index, name in enumerate(names)}
-        return np.array([*(position.get(name, -1) for name in self.names), -1], np.int64)[self.codes]
+        return np.array([*(position.get(name, -1) for name in self.names), -1], np.int32)[self.codes]
+
+    def renamed(self, rename: Callable[[str], str | None]) -> Text:
+        """Names that become equal are merged; those that become None are gaps."""
+        new: list[Any] = [None] * len(self.names)
+        for code in range(len(new)) if len(new) <= len(self) else np.unique(self.codes[self.codes >= 0]).tolist():
+            new[code] = rename(self.names[code])
+        names = [name for name in dict.fromkeys(new) if name is not None]
+        return dataclasses.replace(self, codes=Text(self.codes, new).positions_in(names), names=names)
+
+    def values(self) -> Array:
+        """Each row's name, or None."""
+        return np.array([*self.names, None], object)[self.codes]
+
+
+@dataclass(frozen=True)
+class Dates:
+    seconds: Array  # since 1970, with NaN for gaps
+
+    def __getitem__(self, rows: Rows) -> Dates:
+        return Dates(self.seconds[rows])
+
+    def as_numbers(self) -> Array:
+        """Days since 1970, then the sine and cosine of the place in the year, the week and the day."""
+        days = self.seconds.round() / _DAY
+        angles = [2 * np.pi * (days % period) / period for period in (365.2425, 7, 1)]
+        return np.stack([days, *(wave(angle) for angle in angles for wave in (np.sin, np.cos))], axis=1)
 
 
 @dataclass(frozen=True)
 class Pictures:
     """Image files, not yet decoded."""
 
-    files: Array  # of bytes objects
+    files: Array  # of each file's bytes or its Path
 
     def __len__(self) -> int:
         return len(self.files)
 
-    def __getitem__(self, rows: Array | slice) -> Pictures:
+    def __getitem__(self, rows: Rows) -> Pictures:
         return Pictures(self.files[rows])
 
 
@@ -59,31 +98,54 @@ class Unusable:
 
     kind: str
 
-    def __getitem__(self, rows: Array | slice) -> Unusable:
+    def __getitem__(self, rows: Rows) -> Unusable:
         return self
 
 
-Column = Array | Text | Pictures | Unusable
+Column = Array | Text | Dates | Pictures | Unusable
 
 
 @dataclass(frozen=True)
 class Source:
     name: str
-    rows: int
-    first_row: int = 1  # 2 under a header, as a spreadsheet counts
+    places: Array | range  # each row's number as a spreadsheet or editor shows it, or its file's name
+
+    def place(self, row: int) -> str:
+        place = self.places[row]
+        return f"{self.name}, {place if isinstance(place, str) else f'row {place}'}"
+
+
+@dataclass(frozen=True)
+class _Selection(Mapping[str, Column]):
+    """Some rows of other columns, copied only when a column is asked for."""
+
+    columns: Mapping[str, Column]
+    rows: Array
+
+    def __getitem__(self, name: str) -> Column:
+        return self.columns[name][self.rows]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.columns
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.columns)
+
+    def __len__(self) -> int:
+        return len(self.columns)
 
 
 @dataclass(frozen=True)
 class Table:
-    columns: dict[str, Column]
+    columns: Mapping[str, Column]
     sources: list[Source]
     origin: Array  # each row's position in the sources laid end to end
 
     @classmethod
-    def of(cls, columns: dict[str, Column], source: Source) -> Table:
-        if source.rows == 0:
+    def of(cls, columns: Mapping[str, Column], source: Source) -> Table:
+        if not len(source.places):
             raise FedloomError(f"{source.name} has no rows.")
-        return cls(columns, [source], np.arange(source.rows))
+        return cls(columns, [source], np.arange(len(source.places)))
 
     def __len__(self) -> int:
         return len(self.origin)
@@ -92,24 +154,46 @@ class Table:
     def name(self) -> str:
         return self.sources[0].name
 
-    def take(self, rows: Array | slice) -> Table:
-        return Table({name: column[rows] for name, column in self.columns.items()}, self.sources, self.origin[rows])
+    def take(self, rows: Rows) -> Table:
+        columns, selection = self.columns, None
+        if isinstance(columns, _Selection):
+            selection = _Selection(columns.columns, columns.rows[rows])
+        elif not isinstance(rows, slice):
+            selection = _Selection(columns, rows)
+        return Table(selection or {name: columns[name][rows] for name in columns}, self.sources, self.origin[rows])
+
+    def whole(self) -> Table:
+        """The rows taken, as a table of their own."""
+        return Table.of(dict(self.columns), Source(self.name, range(len(self))))
+
+    def slices(self, values: int) -> Iterator[Table]:
+        """The table in pieces of about this many values."""
+        size = max(4096, values // len(self.columns))
+        return (self.take(slice(start, start + size)) for start in range(0, len(self), size))
 
     def replacing(self, name: str, column: Column) -> Table:
-        return Table(self.columns | {name: column}, self.sources, self.origin)
+        return Table(ChainMap({self.find(name) or name: column}, self.columns), self.sources, self.origin)  # type: ignore[arg-type]
+
+    def find(self, name: str) -> str | None:
+        """This table's own spelling of a column's name."""
+        return name if name in self.columns else self._spellings.get(column_key(name))
+
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        return {column_key(name): name for name in self.columns}
 
     def column(self, name: str) -> Column:
-        if name not in self.columns:
+        if (found := self.find(name)) is None:
             raise FedloomError(f"{self.name} has no column {name!r}. {suggest(name, self.columns, 'columns')}")
-        return self.columns[name]
+        return self.columns[found]
 
     def error_at(self, row: int, problem: str) -> FedloomError:
         position = int(self.origin[row])
         for source in self.sources:
-            if position < source.rows:
+            if position < len(source.places):
                 break
-            position -= source.rows
-        return FedloomError(f"{source.name}, row {position + source.first_row}: {problem}")
+            position -= len(source.places)
+        return FedloomError(f"{source.place(position)}: {problem}")
 
     def refuse(self, bad: Array, problem: str) -> None:
         """Raises for the first row that has a true value in `bad`."""
@@ -118,9 +202,14 @@ class Table:
 
     def text(self, name: str) -> Text:
         column = self.column(name)
+        if isinstance(column, Dates):
+            column = np.where(
+                np.isnan(column.seconds), np.datetime64("NaT"), np.nan_to_num(column.seconds).astype("M8[s]")
+            )
         if isinstance(column, np.ndarray) and column.size == len(column):
             values, codes = np.unique(column.ravel(), return_inverse=True)
-            names = [str(value).removesuffix(".0") for value in values]
+            whole = values.dtype.kind == "f"
+            names = [str(int(v)) if whole and v.is_integer() else str(v).removesuffix("T00:00:00") for v in values]
             return Text(np.where(column.ravel() != column.ravel(), -1, codes), names)
         if not isinstance(column, Text):
             raise FedloomError(f"{self.name}: column {name!r} should hold one name or number in each row.")
@@ -130,70 +219,43 @@ class Table:
         """The column as numbers, with NaN for gaps."""
         column = self.column(name)
         if isinstance(column, Text):
-            values, unreadable = parse_numbers(column)
-            if unreadable.any():
-                row = int(unreadable.argmax())
-                raise self.error_at(
-                    row,
-                    f"{column.names[column.codes[row]]!r} in column {name!r} is not a number. "
-                    "Correct it, or list the column in data.categorical if it holds names.",
-                )
-            return values
+            return self._numbers_in_text(name, column)
+        if isinstance(column, Dates):
+            return column.as_numbers()
         if not isinstance(column, np.ndarray):
             kind = column.kind if isinstance(column, Unusable) else "images"
-            raise FedloomError(f"{self.name}: column {name!r} holds {kind}, not numbers. Leave it out of data.input.")
+            raise FedloomError(f"{self.name}: column {name!r} holds {kind}, not numbers. List it in data.ignore.")
         return column
 
+    def _numbers_in_text(self, name: str, column: Text) -> Array:
+        if column.problem:
+            raise FedloomError(column.problem)
+        values = np.full(len(column.names) + 1, np.nan)
+        for code in dict.fromkeys(column.codes[column.codes >= 0].tolist()):
+            try:
+                values[code] = float(column.names[code].replace("_", "?"))  # Python alone reads 1_2 as 12
+            except ValueError:
+                raise self.error_at(
+                    int((column.codes == code).argmax()), misfit(column.names[code], name, "number")
+                ) from None
+        return values[column.codes]
 
-def parse_numbers(column: Text) -> tuple[Array, Array]:
-    """Each row as a number, and which rows are neither a number nor a gap."""
-    values = np.full(len(column.names) + 1, np.nan)
-    unreadable = np.zeros(len(values), bool)
-    for code, name in enumerate(column.names):
-        try:
-            values[code] = float(name.replace("_", "?"))  # Python alone reads 1_2 as 12
-        except ValueError:
-            unreadable[code] = name.strip().lower() not in MISSING_NUMBERS
-    return values[column.codes], unreadable[column.codes]
+
+def misfit(value: str, column: str, kind: str) -> str:
+    return (
+        f"{value[:60]!r} in column {column!r} is not a {kind} like the others. Correct it; or add it to data.missing "
+        "if it marks a gap; or list the column in data.categorical if it holds names."
+    )
 
 
 def natural_order(names: Sequence[str]) -> list[str]:
-    """Sorted by value if all are numbers, else as text."""
+    """Numbers by value, also where they stand inside text."""
+
+    def parts(name: str) -> tuple[list[Any], str]:
+        pieces = re.split(r"([0-9]{1,30})", name.casefold())
+        return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
+
     try:
         return sorted(names, key=lambda name: (float(name), name))
     except ValueError:
-        return sorted(names)
-
-
-def concatenate(tables: Sequence[Table]) -> Table:
-    """Joins whole tables. They need the same columns, in any order."""
-    first = tables[0]
-    if len(tables) == 1:
-        return first
-    for table in tables[1:]:
-        if different := sorted(set(table.columns) ^ set(first.columns)):
-            raise FedloomError(f"Only one of {first.name} and {table.name} has the column {different[0]!r}.")
-    sources = [source for table in tables for source in table.sources]
-    return Table({name: _join(name, tables) for name in first.columns}, sources, np.arange(sum(map(len, tables))))
-
-
-def _join(name: str, tables: Sequence[Table]) -> Column:
-    parts: list[Any] = [table.columns[name] for table in tables]
-    if unusable := [part for part in parts if isinstance(part, Unusable)]:
-        return unusable[0]
-    if any(isinstance(part, Text) for part in parts):
-        texts = [table.text(name) for table in tables]
-        names = list(dict.fromkeys(name for text in texts for name in text.names))
-        return Text(np.concatenate([text.positions_in(names) for text in texts]), names, texts[0].declared)
-    if all(isinstance(part, Pictures) for part in parts):
-        return Pictures(np.concatenate([part.files for part in parts]))
-    arrays = [table.numbers(name) for table in tables]
-    for table, array in zip(tables, arrays, strict=True):
-        # Bytes run to 255 and floats rarely do, so joining the two would mix scales.
-        pixels_differ = array.ndim > 2 and (array.dtype == np.uint8) != (arrays[0].dtype == np.uint8)
-        if array.shape[1:] != arrays[0].shape[1:] or pixels_differ:
-            raise FedloomError(
-                f"Column {name!r} has rows of {arrays[0].dtype} {arrays[0].shape[1:]} in {tables[0].name} "
-                f"but {array.dtype} {array.shape[1:]} in {table.name}. Make them alike."
-            )
-    return np.concatenate(arrays)
+        return sorted(names, key=parts)

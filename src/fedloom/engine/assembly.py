@@ -26,7 +26,7 @@ from fedloom.tasks.task import Task
 from fedloom.training.learner import Execution, seed_globals, training_loss
 from fedloom.training.lesson import Recipe
 from fedloom.training.optimizer import StepRule
-from fedloom.training.profile import check_fit, profile
+from fedloom.training.profile import check_fit, count_work, profile
 from fedloom.training.trainer import group_size
 
 _TRIAL_ROWS = 2
@@ -44,20 +44,22 @@ class Plan:
 
 
 def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states_folder: Path) -> Plan:
-    job, task, algorithm = dataset.job, dataset.task, parts.algorithm
+    division, task, algorithm = dataset.division, dataset.task, parts.algorithm
+    job = parts.job.model_copy(update={"data": division.data, "clients": division.clients})
     assert job.clients.per_round
     device = hardware.choose_device(job.runtime)
     seed_globals(int(seeds.stream(job.seed, "model").integers(2**63)), _CPU)
-    module, model = _build_model(loaded, parts, task)
-    train = defaults.training(job, task, algorithm, float(dataset.population.sizes.mean()))
-    if train.augment != "none" and task.name != "image-classification":
-        raise JobError(f'train.augment = {train.augment!r} is for images, but the task is {task.name}. Use "none".')
-    job = defaults.rounds(job.model_copy(update={"model": model, "train": train, "stop": _stop(job, task)}))
-    recipe = _recipe(job, parts)
-
     rows = len(dataset.examples["train"])
+    module, model = _build_model(loaded, parts, task, rows)
     trial = task.batch(dataset.examples["train"], np.arange(_TRIAL_ROWS) % rows, _CPU)
     check_fit(module, trial, task.target)
+    job = job.model_copy(update={"model": model, "stop": _stop(job, task)})
+    job = defaults.training(job, task, algorithm, rows, count_work(module, trial.inputs)[0])
+    train = job.train
+    if train.augment != "none" and task.name != "image-classification":
+        raise JobError(f'train.augment = {train.augment!r} is for images, but the task is {task.name}. Use "none".')
+    recipe = _recipe(job, parts)
+
     # Tables keep full precision unless asked: bf16 would round their features to three digits.
     bf16_wanted = job.runtime.precision == "bf16" or (
         job.runtime.precision == "auto" and task.name == "image-classification" and hardware.has_fast_bf16(device)
@@ -66,7 +68,7 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states_folder: P
     if job.runtime.precision == "bf16" and not costs.takes_bf16:
         raise JobError('runtime.precision = "bf16", but the model fails in it. Use "auto" or "fp32".')
 
-    population = Population.from_owners(np.zeros(rows, np.int64)) if algorithm.pools_rows else dataset.population
+    population = Population.from_owners(np.zeros(rows, np.int64)) if algorithm.pools_rows else division.population
     per_round, largest = min(job.clients.per_round or 1, len(population)), int(population.sizes.max())
     together = job.runtime.batch_clients and per_round > 1
     group = group_size(module, trial.inputs, costs, recipe, population.sizes) if together else 1
@@ -81,7 +83,8 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states_folder: P
         examples=dataset.examples,
         population=population,
         recipe=recipe,
-        cosine_rounds=job.rounds if train.schedule == "cosine" else None,
+        cosine_rounds=(train.decay_rounds or job.rounds) if train.schedule == "cosine" else None,
+        test_owners=division.test_owners,
         execution=Execution(device, bf16, costs, steady, user_code=bool(parts.code)),
         group_size=group,
         sample=trial.inputs.contiguous(),
@@ -93,13 +96,14 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states_folder: P
     )
 
 
-def _build_model(loaded: LoadedJob, parts: Parts, task: Task) -> tuple[nn.Module, Part]:
+def _build_model(loaded: LoadedJob, parts: Parts, task: Task, rows: int) -> tuple[nn.Module, Part]:
     part, own = parts.job.model or Part(name="auto"), parts.model
     shape, outputs = task.features.shape, task.target.outputs
     if own is None:
-        name = defaults.model_name(task) if part.name == "auto" else part.name
-        architecture = loaded.configure("model", part, MODELS[name])
-        return architecture.build(shape, outputs), described(name, architecture)
+        if part.name == "auto":
+            part = Part.model_validate(defaults.model(task, rows) | part.parameters)
+        architecture = loaded.configure("model", part, MODELS[part.name])
+        return architecture.build(shape, outputs), described(part.name, architecture)
     if isinstance(own, nn.Module):
         return copy.deepcopy(own).to(_CPU).float(), Part(name=f"python:{type(own).__name__}")
     if not callable(own):
@@ -115,7 +119,7 @@ def _build_model(loaded: LoadedJob, parts: Parts, task: Task) -> tuple[nn.Module
 def _recipe(job: Job, parts: Parts) -> Recipe:
     train = job.train
     assert train.optimizer and train.batch_size and train.augment and train.lr is not None
-    rule = StepRule(train.optimizer, train.lr, train.momentum or 0.0, train.nesterov, train.weight_decay)
+    rule = StepRule(train.optimizer, train.lr, train.momentum or 0.0, train.nesterov, train.weight_decay or 0.0)
     return Recipe(rule, train.batch_size, train.epochs, train.steps, train.augment, parts.loss, parts.step)
 
 
@@ -123,7 +127,7 @@ def _stop(job: Job, task: Task) -> Stop:
     stop, known = job.stop.filled(metric=task.target.main_metric), task.target.metric_names
     if stop.metric not in known:
         raise JobError(f"stop.metric = {stop.metric!r} is not a score of this task. {suggest(str(stop.metric), known)}")
-    if defaults.stops_early(job) and not job.data.validation_fraction:
+    if defaults.stops_early(job) and not (job.data.validation_fraction or job.data.validation):
         raise JobError("stopping is judged on validation rows, but data.validation_fraction is 0. Raise or remove it.")
     if stop.metric in ("accuracy", "f1", "auc", "r2") and (stop.target or 0) > 1:
         raise JobError(f"stop.target = {stop.target}, but {stop.metric} is a fraction. Write 0.9 for 90%.")

@@ -14,6 +14,8 @@ _FREE_KEYS = (
     *DATA_KEYS,
     "rounds",
     "eval_every",
+    "tensorboard",
+    "data.image_folder",
     "stop.target",
     "stop.patience",
     "runtime.workers",
@@ -23,11 +25,13 @@ _FREE_KEYS = (
 
 
 def identity(plan: Plan) -> dict[str, Any]:
-    settings = {k: v for k, v in dotted(plan.job.model_dump(exclude_none=True)) if k not in _FREE_KEYS}
+    settings = {
+        k: v for k, v in dotted(plan.job.model_dump(exclude_none=True, exclude={"compare"})) if k not in _FREE_KEYS
+    }
     for key in CODE_KEYS:  # files are known by their content, so a project may move
         if plugins.is_reference(settings.get(key, "")):
             settings[key] = Path(settings[key]).name
-    contents = plan.dataset.digests | plan.parts.code
+    contents = plan.dataset.division.digests | plan.parts.code
     if plan.parts.model is not None:
         contents["model's starting weights"] = tensors_digest(plan.work.module.state_dict())
     return json.loads(json.dumps({"settings": settings, "contents": contents}, default=repr))

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from fedloom.aggregation.total import is_finite
@@ -16,6 +17,7 @@ from fedloom.errors import DivergedError, FedloomError, blaming_user_code
 from fedloom.messages import NothingToAverage, Record
 from fedloom.runs.folder import RunFolder
 from fedloom.runtimes.calls import Runtime
+from fedloom.tasks.task import ClientScores
 from fedloom.training.learner import seed_globals
 from fedloom.training.network import Network
 
@@ -43,6 +45,7 @@ class Outcome(Record):
     progress: Progress
     kept: Best | None
     test: Scores | None
+    client_scores: ClientScores
     stopped: str
 
 
@@ -66,15 +69,17 @@ class Rounds:
         self._progress = self._good = progress
         self._test: tuple[int, Scores] | None = None
 
-    def run(self, observer: Observer) -> Outcome:
-        observer.started(self._plan, self._progress.round)
+    def run(self, observers: Sequence[Observer]) -> Outcome:
+        for observer in observers:
+            observer.started(self._plan, self._progress.round)
         mark = time.perf_counter()
         while self._progress.round < self._last and not self._reason_to_stop():
             line = self._train(mark)
             self._score(line)
             mark = time.perf_counter()
             self._record(line)
-            observer.round_ended(line)
+            for observer in observers:
+                observer.round_ended(line)
         self._save(self._progress)
         return self._outcome()
 
@@ -173,7 +178,10 @@ class Rounds:
             test = self._current_test()
         else:
             test = best.test or self._server(progress.round).score(best.weights, "test")
-        return Outcome(progress, best, test, self._reason_to_stop() or "rounds")
+        by_client = test.by_client if test else {}
+        if test and by_client is None:
+            by_client = self._server(progress.round).scores_by_client((best or progress.state).weights, test)
+        return Outcome(progress, best, test, by_client or {}, self._reason_to_stop() or "rounds")
 
     def _server(self, number: int) -> RoundServer:
         return RoundServer(self._plan, self._runtime, number, self._progress.calls, self._progress.versions or {})

@@ -15,9 +15,12 @@ from fedloom.engine.assembly import Plan
 from fedloom.errors import FedloomError
 from fedloom.messages import NothingToAverage, Weighted, flatten, payload_bytes
 from fedloom.runtimes.calls import WRONG_SHAPE, Call, Replies, Runtime
+from fedloom.tasks.task import ClientScores, scores_by_client
 from fedloom.training.learner import Learner
 from fedloom.training.lesson import Lesson, Trained
 from fedloom.weights import Weights
+
+_LISTED_CLIENTS = 100
 
 
 @dataclass
@@ -48,6 +51,11 @@ class RoundServer:
         self.cohort = sorted(draw.choice(len(population), min(self.per_round, len(population)), replace=False).tolist())
         dropout = clients.dropout if plan.parts.algorithm.federated else 0
         self.dropped = set(np.compress(draw.random(len(self.cohort)) < dropout, self.cohort).tolist())
+
+    @property
+    def listed(self) -> list[int]:
+        rng = seeds.stream(self._plan.job.data.split_seed or 0, "listed")
+        return sorted(rng.choice(self.client_count, min(self.client_count, _LISTED_CLIENTS), replace=False).tolist())
 
     @property
     def learner(self) -> Learner:
@@ -90,6 +98,18 @@ class RoundServer:
             raise FedloomError(f"The algorithm scores {split} rows, but there are none. Set data.{split}_fraction.")
         target, sums = self._plan.work.task.target, self._runtime.score(weights, split)
         return Scores(target.metrics(sums), target.details(sums))
+
+    def scores_by_client(self, weights: Weights, overall: Scores) -> ClientScores:
+        work = self._plan.work
+        examples = work.examples["test"]
+        if work.test_owners is None:
+            return dict.fromkeys(self.listed, (len(examples), overall.metrics))
+        rows = np.flatnonzero(np.isin(work.test_owners, self.listed))
+        if not len(rows):
+            return {}
+        return scores_by_client(
+            work.task, self.learner.outputs(weights, examples, rows), work.test_owners[rows], self.listed
+        )
 
     def _call(
         self,

@@ -19,21 +19,24 @@ class Best(Record):
     gain_merit: float
 
 
-def merit(stop: Stop, metrics: dict[str, float]) -> float:
+def merit(metric: str | None, metrics: dict[str, float]) -> float:
     """The judged score, signed so that more is better."""
-    if stop.metric not in metrics:
+    if metric is None or metric not in metrics:
         raise FedloomError(
-            f"The validation rows are too alike to give {stop.metric}. "
+            f"The validation rows are too alike to give {metric}. "
             'Raise data.validation_fraction or set stop.metric = "loss".'
         )
-    value = metrics[stop.metric]
-    return -math.inf if math.isnan(value) else -value if stop.metric in LOWER_IS_BETTER else value
+    value = metrics[metric]
+    return -math.inf if math.isnan(value) else -value if metric in LOWER_IS_BETTER else value
 
 
 def improved(stop: Stop, best: Best | None, round: int, weights: Weights, metrics: dict[str, float]) -> Best | None:
     """The new best, if these scores beat the old. A tie goes to the lower loss."""
-    value = merit(stop, metrics)
-    if best is not None and not (value, -metrics["loss"]) > (merit(stop, best.validation), -best.validation["loss"]):
+    value = merit(stop.metric, metrics)
+    if best is not None and not (value, -metrics["loss"]) > (
+        merit(stop.metric, best.validation),
+        -best.validation["loss"],
+    ):
         return None
     if best is None or value > best.gain_merit + stop.min_delta:
         return Best(round, weights, metrics, None, round, value)
@@ -43,7 +46,9 @@ def improved(stop: Stop, best: Best | None, round: int, weights: Weights, metric
 def reason_to_stop(stop: Stop, best: Best | None, round: int) -> str | None:
     if best is None or round % stop.every:
         return None
-    if stop.target is not None and merit(stop, best.validation) >= merit(stop, {str(stop.metric): stop.target}):
+    if stop.target is not None and merit(stop.metric, best.validation) >= merit(
+        stop.metric, {str(stop.metric): stop.target}
+    ):
         return "target"
     if stop.patience is not None and round - best.gain_round >= stop.patience:
         return "plateau"

@@ -4,6 +4,7 @@ import glob
 import os
 import tomllib
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ from fedloom.errors import FedloomError, suggest
 from fedloom.job.schema import Job
 from fedloom.job.settings import JobError, Part, Settings, validate
 
-DATA_KEYS = ("data.train", "data.test")
+DATA_KEYS = ("data.train", "data.test", "data.validation", "server.labeled")
 CODE_KEYS = ("model.name", "algorithm.name", "train.loss", "train.step")
 _PARTS = ("model", "algorithm", "clients.partition", "aggregation.rule")
 
@@ -44,10 +45,25 @@ def parse_override(text: str) -> tuple[str, Any]:
     key, equals, value = (piece.strip() for piece in text.partition("="))
     if not (key and equals):
         raise FedloomError(f"--set {text}: write KEY=VALUE, such as --set train.lr=0.1.")
+    return key, parse_value(value)
+
+
+def parse_value(text: str) -> Any:
     try:
-        return key, tomllib.loads(f"value = {value}")["value"]
+        return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
-        return key, value
+        return text
+
+
+@contextmanager
+def naming_job(source: object) -> Iterator[None]:
+    """Puts the job file's name before a mistake in it."""
+    try:
+        yield
+    except JobError as error:
+        raise JobError(
+            f"{os.fspath(source)}: {error}" if isinstance(source, str | os.PathLike) else str(error)
+        ) from None
 
 
 def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any]) -> LoadedJob:
@@ -55,7 +71,7 @@ def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapp
     if isinstance(source, Mapping):
         values, folder = _expanded(source), Path.cwd()
     else:
-        values, folder = _read_toml(Path(source)), Path(source).absolute().parent
+        values, folder = _read_toml(Path(source)), Path(source).parent.resolve()
     for key in _PARTS:
         if isinstance(name := lookup(values, key), str):
             assign(values, key, {"name": name})
@@ -67,8 +83,9 @@ def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapp
     _anchor_paths(values, [folder, Path.cwd()])
     renamed = [part for part in _PARTS if lookup(values, f"{part}.name") != before.get(f"{part}.name")]
     leftovers = {key for key in before if key.rpartition(".")[0] in renamed and key not in overrides}
-    if "train.steps" in overrides and "train.epochs" not in overrides:
-        values["train"].pop("epochs", None)
+    for chosen, displaced in (("steps", "epochs"), ("epochs", "steps")):
+        if f"train.{chosen}" in overrides and f"train.{displaced}" not in overrides:
+            values["train"].pop(displaced, None)
     for key in ("model", "algorithm"):  # parameters alone tune the default part
         if isinstance(values.get(key), dict):
             values[key].setdefault("name", "auto" if key == "model" else "fedavg")
@@ -127,15 +144,17 @@ def _plain(value: Any) -> Any:
 
 def _anchor_paths(values: dict[str, Any], folders: list[Path]) -> None:
     def anchored(text: Any) -> Any:
-        if not isinstance(text, str):
+        if not isinstance(text, str) or text.startswith("hf:"):
             return text
         path = Path(text).expanduser()
         found = (f for f in folders if (f / path).exists() or glob.glob(str(path), root_dir=f))  # noqa: PTH207
-        return str((next(found, folders[0]) / path).resolve())
+        return os.path.normpath(next(found, folders[0]) / path)
 
     for key in DATA_KEYS:
         if (paths := lookup(values, key)) is not None:
             assign(values, key, [anchored(path) for path in (paths if isinstance(paths, list) else [paths])])
+    if folder := lookup(values, "data.image_folder"):
+        assign(values, "data.image_folder", anchored(folder))
     for key in CODE_KEYS:
         if isinstance(reference := lookup(values, key), str) and plugins.is_reference(reference):
             file, _, name = reference.rpartition(":")

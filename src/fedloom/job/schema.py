@@ -1,8 +1,8 @@
 """Every key of a job. A key left as None gets a default that suits the data, the model and the algorithm."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from fedloom.job.settings import Part, Settings
 
@@ -10,17 +10,43 @@ Count = Annotated[int, Field(ge=1)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 NonNegative = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
-Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Name = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
+Names = Annotated[list[Name], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
 TaskName = Literal["image-classification", "tabular-classification", "tabular-regression"]
 
 
-class Data(Settings):
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError(f'{name!r} is no encoding. Try "utf-8", "cp1252" or "utf-16".') from None
+    return name
+
+
+class Reading(Settings):
+    """Settles what a file leaves in doubt."""
+
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
+    delimiter: Annotated[str, Field(pattern=r"^[\t -!#-~]$")] | None = None
+    header_row: Annotated[int, Field(ge=0)] | None = None
+    sheet: Name | None = None
+    decimal: Literal[".", ","] | None = None
+    day_first: bool | None = None
+    missing: Names | None = None
+    image_folder: str | None = None
+
+
+class Data(Reading):
     task: TaskName | None = None
     train: Names | None = None
     test: Names | None = None
+    validation: Names | None = None
     input: Names | None = None
-    label: str | None = None
-    id: str | None = None
+    label: Name | None = None
+    id: Name | None = None
+    group: Name | Literal[False] | None = None
+    ignore: Names | None = None
     categorical: Names | None = None
     classes: list[str | int] | None = None
     scale: bool | None = None
@@ -28,10 +54,12 @@ class Data(Settings):
     test_fraction: Fraction | None = None
     validation_fraction: Fraction | None = None
     imbalance: Annotated[float, Field(ge=1)] = 1.0
+    split_seed: Seed | None = None
 
 
 class Server(Settings):
     labels_per_class: Annotated[int, Field(ge=0)] = 0
+    labeled: Names | None = None
 
 
 class Clients(Settings):
@@ -49,8 +77,9 @@ class Train(Settings):
     lr: NonNegative | None = None
     momentum: Fraction | None = None
     nesterov: bool = False
-    weight_decay: NonNegative = 0.0
-    schedule: Literal["constant", "cosine"] = "constant"
+    weight_decay: NonNegative | None = None
+    schedule: Literal["constant", "cosine"] | None = None
+    decay_rounds: Count | None = None
     augment: Literal["none", "crop", "flip", "crop-flip"] | None = None
     loss: str | None = None
     step: str | None = None
@@ -94,9 +123,10 @@ class Privacy(Settings):
 
 
 class Job(Settings):
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    seed: Seed = 0
     rounds: Count | None = None
     eval_every: Annotated[int, Field(ge=0)] | None = None
+    tensorboard: bool = False
     data: Data = Data()
     server: Server = Server()
     clients: Clients = Clients()
@@ -107,3 +137,4 @@ class Job(Settings):
     stop: Stop = Stop()
     runtime: Runtime = Runtime()
     privacy: Privacy = Privacy()
+    compare: dict[str, dict[str, Any]] = Field(default_factory=dict)

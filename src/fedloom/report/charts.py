@@ -1,7 +1,8 @@
-"""Charts as inline SVG. They hold no text of the user's: names go in the page, where the template escapes them."""
+"""Charts as inline SVG. Names from the data go in the page, not here, where long ones would not fit."""
 
 import io
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from fedloom.data.table import Array
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "fedloom",
+    "text.parse_math": False,
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -26,6 +28,7 @@ _STYLE: Any = {
     "axes.labelcolor": "#475467",
     "legend.frameon": False,
 }
+Band = tuple[Array, Array, Array]  # x, mean and spread
 Series = tuple[Sequence[float], Sequence[float]]
 
 
@@ -46,6 +49,19 @@ def lines(series: Mapping[str, Series], x_label: str, y_label: str, mark: int | 
         axes.grid(axis="y", color="#eaecf0")
         if len(series) > 1 or mark is not None:
             axes.legend()
+        return _svg(axes)
+
+
+def bands(curves: Sequence[Band], x_label: str, y_label: str, ticks: Sequence[str] | None = None) -> str:
+    """A line with its spread for each curve, in the order of `colours`. `ticks` name the positions 1, 2, ..."""
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # of glyphs that the browser has
+        axes = _axes(x_label, y_label, width=4.6)
+        for (x, mean, spread), colour in zip(curves, colours(len(curves)), strict=True):
+            axes.plot(x, mean, color=colour, marker="o" if len(x) <= 25 else "", markersize=3)
+            axes.fill_between(x, mean - spread, mean + spread, color=colour, alpha=0.15, linewidth=0)
+        if ticks:
+            axes.set_xticks(range(1, len(ticks) + 1), ticks)
+        axes.grid(axis="y", color="#eaecf0")
         return _svg(axes)
 
 

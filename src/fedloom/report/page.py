@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from fedloom.data.partitions import Population
 from fedloom.data.table import Array
 from fedloom.job.loading import CODE_KEYS, DATA_KEYS, assign, lookup
 from fedloom.report import charts
@@ -27,6 +28,10 @@ class Split:
     strata: Array  # and its class
     names: list[str] | None  # None where the strata are ranges of a number
 
+    @classmethod
+    def of(cls, population: Population, strata: Array, names: list[str] | None) -> "Split":
+        return cls(population.owners(), strata, names)
+
 
 def run_page(job: Mapping[str, Any], summary: Mapping[str, Any], history: Lines, split: Split) -> str:
     job = _without_folders(job)
@@ -42,6 +47,7 @@ def run_page(job: Mapping[str, Any], summary: Mapping[str, Any], history: Lines,
         classes=details.get("classes"),
         confusion=details.get("confusion") if len(details.get("classes", ())) <= _MOST_CONFUSION else None,
         models=details.get("models"),
+        clients=[entry for entry in details.get("clients", []) if entry["own_rows"]],
         dropped=sum(line["dropped"] for line in history),
         round_seconds=float(np.median([line["seconds"] for line in history])),
     )
@@ -113,7 +119,7 @@ def _traffic(history: Lines) -> str:
 def _without_folders(job: Mapping[str, Any]) -> dict[str, Any]:
     """A page that is passed around should not show how its author's disk is laid out."""
     short = copy.deepcopy(dict(job))
-    for key in (*DATA_KEYS, *CODE_KEYS):
+    for key in (*DATA_KEYS, *CODE_KEYS, "data.image_folder"):
         if value := lookup(short, key):
             assign(short, key, Path(value).name if isinstance(value, str) else [Path(path).name for path in value])
     return short

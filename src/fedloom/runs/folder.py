@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -63,6 +64,16 @@ class RunFolder:
         if self._summary.exists() and not self._checkpoint.exists():
             raise FedloomError(f"{self.path} holds a finished run without its checkpoint. Choose another --out.")
         return self._checkpoint.exists()
+
+    def summary_of(self, job: Mapping[str, Any]) -> dict[str, Any] | None:
+        """The summary, if exactly this job has already finished here."""
+        files = (self._summary, self._job, self.report, self.model / "config.json", self.model / "model.safetensors")
+        if all(path.exists() for path in files) and self._job.read_bytes() == job_text(job).encode():
+            return json.loads(self._summary.read_bytes())
+        return None
+
+    def read_job(self) -> dict[str, Any]:
+        return tomllib.loads(self._job.read_text(encoding="utf-8"))
 
     def read_identity(self) -> dict[str, Any]:
         try:

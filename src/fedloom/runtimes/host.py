@@ -16,6 +16,7 @@ from fedloom.aggregation.total import Subtotal, Total, form_of, is_finite, shape
 from fedloom.algorithms.base import Algorithm
 from fedloom.algorithms.client import Client, Setting, Training
 from fedloom.data.partitions import Population
+from fedloom.data.table import Array
 from fedloom.errors import FedloomError, blaming_user_code
 from fedloom.messages import LazyVector, Record, Weighted, flatten, formed, map_parts, payload_bytes
 from fedloom.runtimes.calls import NOT_FINITE, WRONG_SHAPE, Answer, Call, Replies
@@ -25,6 +26,8 @@ from fedloom.training.learner import Execution
 from fedloom.training.lesson import Lesson, Recipe, Trained
 from fedloom.training.trainer import Trainer
 from fedloom.weights import Update, Weights
+
+_RATE_AFTER_DECAY = 0.1
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Workload:
     population: Population
     recipe: Recipe
     cosine_rounds: int | None
+    test_owners: Array | None
     execution: Execution
     group_size: int
     sample: Tensor
@@ -48,7 +52,8 @@ class Workload:
     def recipe_at(self, round: int) -> Recipe:
         if self.cosine_rounds is None:
             return self.recipe
-        lr = self.recipe.rule.lr * (1 + math.cos(math.pi * (round - 1) / self.cosine_rounds)) / 2
+        share = (1 + math.cos(math.pi * (round - 1) / self.cosine_rounds)) / 2
+        lr = self.recipe.rule.lr * (share if round <= self.cosine_rounds else _RATE_AFTER_DECAY)
         return dataclasses.replace(self.recipe, rule=dataclasses.replace(self.recipe.rule, lr=lr))
 
 
@@ -84,7 +89,9 @@ class Host:
 
     def _steps(self, request: Steps) -> Answer:
         call, work = request.call, self._work
-        setting = Setting(self.learner, work.examples, work.recipe_at(call.round), work.seed, call.round, call.turn)
+        setting = Setting(
+            self.learner, work.examples, work.test_owners, work.recipe_at(call.round), work.seed, call.round, call.turn
+        )
         sums: dict[Any, tuple[Total, list[int]]] = {}
         singles: list[Replies] = []
         left_out: dict[int, str] = {}

@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 
 from fedloom.data.images import pixels
-from fedloom.data.table import Array, Table, Text, natural_order, parse_numbers
+from fedloom.data.roles import holds_images, loosely
+from fedloom.data.table import Array, Table, natural_order
 from fedloom.errors import FedloomError
 from fedloom.tasks import statistics
-from fedloom.tasks.statistics import Survey
+from fedloom.tasks.statistics import Survey, categories
+
+_SLICE_VALUES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class ImageFeatures:
     shape: list[int]  # channels, height, width
     mean: list[float]
     std: list[float]
+    from_bytes: bool
     kind: Literal["image"] = "image"
 
     @classmethod
@@ -33,10 +37,19 @@ class ImageFeatures:
         mean, std = np.zeros(channels), np.full(channels, 255.0 if sample.dtype == np.uint8 else 1.0)
         if scale:
             mean, std = statistics.pixel_scaling(survey, column)
-        return cls(column, [channels, height, width], mean.tolist(), std.tolist())
+        return cls(column, [channels, height, width], mean.tolist(), std.tolist(), sample.dtype == np.uint8)
 
     def encode(self, table: Table) -> Array:
-        return pixels(table, self.column, self.shape[1:], self.shape[0])
+        # A run has one image column, whatever another file calls it.
+        images = [name for name in table.columns if holds_images(table, name)] if not table.find(self.column) else []
+        values = pixels(table, images[0] if len(images) == 1 else self.column, self.shape)
+        trained_on_fractions = max(self.mean) + max(self.std) <= 2
+        if (values.dtype == np.uint8) != self.from_bytes and (values.max() <= 1.5) != trained_on_fractions:
+            raise FedloomError(
+                f"{table.name}: pixels run to {values.max():.3g}, but to {1 if trained_on_fractions else 255} "
+                "in the training images. Scale them alike."
+            )
+        return values
 
     def tensor(self, rows: Array, device: torch.device) -> Tensor:
         shift, factor = self._affine.to(device)
@@ -58,6 +71,23 @@ class NumberColumn:
     mean: list[float]
     std: list[float]
     flagged: list[int]
+    is_date: bool = False
+
+    def encode(self, table: Table) -> tuple[Array, Array]:
+        """The standardised values, and the flags."""
+        values = table.numbers(self.name).reshape(len(table), -1)
+        gaps = values != values
+        if values.shape[1] != len(self.mean):
+            if not gaps.all():
+                wanted = (
+                    "a date" if self.is_date else "a number" if len(self.mean) == 1 else f"{len(self.mean)} numbers"
+                )
+                raise table.error_at(int(gaps.all(axis=1).argmin()), f"column {self.name!r} should hold {wanted}.")
+            gaps = np.ones((len(table), len(self.mean)), bool)
+        table.refuse(np.isinf(values), f"column {self.name!r} holds infinity. Correct it, or leave it empty.")
+        standard = (values - np.array(self.mean)) / self.std
+        standard[gaps] = 0
+        return standard, gaps[:, self.flagged]
 
 
 @dataclass(frozen=True)
@@ -75,14 +105,18 @@ class TableFeatures:
     kind: Literal["table"] = "table"
 
     @classmethod
-    def learn(cls, survey: Survey, numbers: list[str], categories: list[str], scale: bool) -> TableFeatures:
-        columns = []
-        for name, (mean, std, gaps) in statistics.scaling(survey, numbers).items():
-            mean, std = (mean, std) if scale else (np.zeros_like(mean), np.ones_like(std))
-            columns.append(NumberColumn(name, mean.tolist(), std.tolist(), np.flatnonzero(gaps).tolist()))
-        # The survey answers in the order of its own sum, which need not be the table's.
-        columns.sort(key=lambda column: numbers.index(column.name))
-        return cls(columns, [CategoryColumn(n, natural_order(statistics.common_names(survey, n))) for n in categories])
+    def learn(
+        cls, survey: Survey, numbers: list[str], dates: list[str], named: list[str], gaps: list[str], scale: bool
+    ) -> TableFeatures:
+        """`dates` are among `numbers`. A category spelt as one of `gaps` is a gap."""
+        scaling, columns = statistics.scaling(survey, numbers), []
+        for name in numbers:
+            mean, std, has_gaps = scaling[name]
+            mean, std = (mean, std) if scale or name in dates else (np.zeros_like(mean), np.ones_like(std))
+            flagged = np.flatnonzero(has_gaps[: 1 if name in dates else None]).tolist()
+            columns.append(NumberColumn(name, mean.tolist(), std.tolist(), flagged, name in dates))
+        common = {name: set(statistics.common_names(survey, name)) - set(map(loosely, gaps)) for name in named}
+        return cls(columns, [CategoryColumn(name, natural_order(list(own))) for name, own in common.items() if own])
 
     @property
     def shape(self) -> list[int]:
@@ -92,23 +126,18 @@ class TableFeatures:
 
     def encode(self, table: Table) -> Array:
         encoded = np.zeros((len(table), *self.shape), np.float32)
-        start = 0
-        for number in self.numbers:
-            values = table.numbers(number.name).reshape(len(table), -1)
-            if values.shape[1] != len(number.mean):
-                raise FedloomError(
-                    f"{table.name}: column {number.name!r} has {values.shape[1]} values in a row, "
-                    f"but {len(number.mean)} in the training rows."
-                )
-            table.refuse(np.isinf(values), f"column {number.name!r} holds infinity. Correct it, or leave it empty.")
-            gaps = values != values
-            for block in (np.where(gaps, 0, (values - np.array(number.mean)) / number.std), gaps[:, number.flagged]):
-                encoded[:, start : start + block.shape[1]] = block
-                start += block.shape[1]
-        for category in self.categories:
-            width = len(category.names) + 1
-            encoded[np.arange(len(table)), start + table.text(category.name).positions_in(category.names) % width] = 1
-            start += width
+        done = 0
+        for piece in table.slices(_SLICE_VALUES):  # columns are written across rows, which is quick only in the cache
+            rows, start = encoded[done : (done := done + len(piece))], 0
+            for number in self.numbers:
+                for block in number.encode(piece):
+                    rows[:, start : (start := start + block.shape[1])] = block
+            for category in self.categories:
+                width = len(category.names) + 1
+                rows[
+                    np.arange(len(piece)), start + categories(piece, category.name).positions_in(category.names) % width
+                ] = 1
+                start += width
         return encoded
 
     def tensor(self, rows: Array, device: torch.device) -> Tensor:
@@ -134,12 +163,3 @@ class RawFeatures:
 
 
 Features = ImageFeatures | TableFeatures | RawFeatures
-
-
-def holds_categories(table: Table, name: str) -> bool:
-    """A text column that is mostly numbers is a number column with mistakes, which `Table.numbers` then names."""
-    column = table.column(name)
-    if not isinstance(column, Text):
-        return False
-    values, unreadable = parse_numbers(column)
-    return bool(column.declared or unreadable.sum() >= max(1, np.isfinite(values).sum()))

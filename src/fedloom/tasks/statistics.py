@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fedloom.data.table import Array, Table
+from fedloom.data.roles import loosely
+from fedloom.data.table import Array, Table, Text
 
 # Puts a question, with its argument, to every owner of training rows and returns the sum of the answers.
 Survey = Callable[[Callable[[Table, Any], Any], Any], Any]
@@ -40,6 +41,10 @@ def common_names(survey: Survey, column: str) -> list[str]:
     """Names seen `COMMON` times or more. Counts are first summed by hash, so that rare names are not asked for."""
     frequent = survey(_counts_by_hash, column) >= COMMON
     return [name for name, count in survey(_names, (column, frequent)).items() if count >= COMMON]
+
+
+def categories(table: Table, column: str) -> Text:
+    return table.text(column).renamed(loosely)
 
 
 def _values(table: Table, name: str) -> Array:
@@ -77,11 +82,11 @@ def _bucket(name: str) -> int:
 
 def _counts_by_hash(table: Table, column: str) -> Array:
     counts = np.zeros(_BUCKETS, np.int32)
-    for name, count in table.text(column).counts().items():
+    for name, count in categories(table, column).counts().items():
         counts[_bucket(name)] += count
     return counts
 
 
 def _names(table: Table, request: tuple[str, Array]) -> Counter[str]:
     column, wanted = request
-    return Counter({name: count for name, count in table.text(column).counts().items() if wanted[_bucket(name)]})
+    return Counter({name: count for name, count in categories(table, column).counts().items() if wanted[_bucket(name)]})

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fedloom.data.roles import loosely
 from fedloom.data.table import Array, Table
 from fedloom.errors import suggest
 from fedloom.tasks import statistics
@@ -38,8 +39,10 @@ class Classes:
 
     def encode(self, table: Table) -> Array:
         text = table.text(self.column)
-        table.refuse(text.codes < 0, f"the label {self.column!r} is empty. Fill it in or remove the row.")
-        targets = text.positions_in(self.names)
+        known, similar = set(self.names), {loosely(name): name for name in self.names}
+        targets = text.renamed(lambda name: name if name in known else similar.get(loosely(name))).positions_in(
+            self.names
+        )
         if (targets < 0).any():
             name = text.names[text.codes[targets.argmin()]]
             raise table.error_at(
@@ -47,12 +50,15 @@ class Classes:
                 f"the label {name!r} is not a class of the training rows. Correct it, or list all classes in "
                 f"data.classes. {suggest(name, self.names, 'classes')}",
             )
-        return targets
+        return targets.astype(np.int64)
 
     def decode(self, outputs: Tensor) -> Array:
         whole = all(name.lstrip("-").isdecimal() and str(int(name)) == name for name in self.names)
         labels = np.array([int(name) for name in self.names] if whole else self.names)
         return labels[outputs[:, : self.outputs].argmax(1).cpu().numpy()]
+
+    def probabilities(self, outputs: Tensor) -> Array:
+        return outputs[:, : self.outputs].cpu().double().softmax(1).numpy()
 
     def shaped(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return outputs.float()
@@ -127,7 +133,7 @@ class Values:
         values = table.numbers(self.column).reshape(len(table), -1)
         if values.shape[1] != self.outputs:
             raise table.error_at(0, f"the label has {values.shape[1]} values, but {self.outputs} in training rows.")
-        table.refuse(~np.isfinite(values), f"the label {self.column!r} is empty or infinite. Mend or remove the row.")
+        table.refuse(np.isinf(values), f"the label {self.column!r} is infinite. Correct it, or leave it empty.")
         return ((values - np.array(self.mean)) / self.std).astype(np.float32).reshape(len(table), *self.shape)
 
     def decode(self, outputs: Tensor) -> Array:

@@ -1,5 +1,6 @@
 """A task: features and a target together, as the training loop sees them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,8 +36,9 @@ class Task:
     features: Features
     target: Target
 
-    def encode(self, table: Table) -> Examples:
-        return Examples(self.features.encode(table), self.target.encode(table))
+    def encode(self, table: Table, labelled: bool = True) -> Examples:
+        targets = self.target.encode(table) if labelled else np.full(len(table), -1)
+        return Examples(self.features.encode(table), targets)
 
     def batch(self, examples: Examples, rows: Array, device: torch.device) -> Batch:
         inputs = self.features.tensor(examples.inputs.take(rows, axis=0), device)
@@ -54,3 +56,16 @@ class Task:
         else:
             images = augment(images, kind, rng)
         return Batch(self.features.tensor(images, device), torch.from_numpy(examples.targets[rows]).to(device))
+
+
+ClientScores = dict[int, tuple[int, dict[str, float]]]  # the rows scored and the scores, by client
+
+
+def scores_by_client(task: Task, scored: Batch, owners: Array | None, clients: Iterable[int]) -> ClientScores:
+    """`scored` holds outputs and targets. Where rows have no owners, every client is scored on all of them."""
+    scores = {}
+    for client in clients:
+        own = scored if owners is None else Batch(*(part[torch.from_numpy(owners == client)] for part in scored))
+        if len(own.targets):
+            scores[client] = len(own.targets), task.target.metrics(task.target.sums(*own))
+    return scores

@@ -55,8 +55,8 @@ def check_fit(module: nn.Module, batch: Batch, target: Target) -> None:
         )
 
 
-def profile(module: nn.Module, batch: Batch, step: Step, try_bf16: bool) -> Profile:
-    trial = copy.deepcopy(module)
+def count_work(module: nn.Module, inputs: Tensor) -> tuple[int, int]:
+    """For one row: the multiply-adds, and the values that the layers produce."""
     products = activations = 0
 
     def count(layer: nn.Module, _: Any, output: Any) -> None:
@@ -67,6 +67,18 @@ def profile(module: nn.Module, batch: Batch, step: Step, try_bf16: bool) -> Prof
             if isinstance(layer, (nn.Linear, *_CONVOLUTIONS)):
                 products += output.numel() * layer.weight[0].numel()
 
+    trial = copy.deepcopy(module).eval()
+    for layer in trial.modules():
+        if not list(layer.children()):
+            layer.register_forward_hook(count)
+    with torch.no_grad():
+        trial(inputs.contiguous())
+    return products // len(inputs), activations // len(inputs)
+
+
+def profile(module: nn.Module, batch: Batch, step: Step, try_bf16: bool) -> Profile:
+    trial = copy.deepcopy(module)
+
     def works(channels_last: bool, bf16: bool) -> bool:
         try:
             with torch.autocast(batch.inputs.device.type, torch.bfloat16, enabled=bf16):
@@ -76,14 +88,10 @@ def profile(module: nn.Module, batch: Batch, step: Step, try_bf16: bool) -> Prof
             return False
         return True
 
-    hooks = [layer.register_forward_hook(count) for layer in trial.modules() if not list(layer.children())]
     with blaming_user_code():
         loss = step(trial, batch.inputs.contiguous(), batch.targets)
     if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
         raise FedloomError("The loss or step should return one number, as a tensor computed from the model's output.")
-    for hook in hooks:
-        hook.remove()
     convolves = batch.inputs.ndim == 4 and any(isinstance(layer, nn.Conv2d) for layer in trial.modules())
     channels_last = convolves and works(channels_last=True, bf16=False)
-    rows = len(batch.inputs)
-    return Profile(products // rows, activations // rows, channels_last, try_bf16 and works(channels_last, bf16=True))
+    return Profile(*count_work(module, batch.inputs), channels_last, try_bf16 and works(channels_last, bf16=True))

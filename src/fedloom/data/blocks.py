@@ -1,0 +1,210 @@
+"""From blocks of text cells to a table. Plain numbers are converted as they stream past; `cells` does the rest."""
+
+import logging
+import re
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedloom.data import numbers
+from fedloom.data.arrow import text_column, unique_names
+from fedloom.data.cells import typed
+from fedloom.data.reading import Options
+from fedloom.data.table import Array, Column, Source, Table
+from fedloom.errors import FedloomError
+
+log = logging.getLogger("fedloom")
+
+_TOTAL = re.compile(r"(?i)((grand|sub) ?)?(totals?|sum|summe|gesamt|average|mean):?")
+_FOOTER_ROWS = 8
+_SAMPLE_CELLS = 20_000
+
+
+@dataclass(frozen=True)
+class Block:
+    columns: list[pa.Array]  # of text, with null for an empty cell
+    places: Array
+
+    @classmethod
+    def of(cls, rows: Sequence[Sequence[str | None]], places: Sequence[int]) -> "Block":
+        return cls(
+            [pa.array([cell or None for cell in cells], pa.string()) for cells in zip(*rows, strict=True)],
+            np.array(places),
+        )
+
+    def row(self, index: int) -> list[str]:
+        return [(column[index].as_py() or "").strip() for column in self.columns]
+
+    def keeping(self, kept: Array) -> "Block":
+        return self if kept.all() else Block([column.filter(kept) for column in self.columns], self.places[kept])
+
+
+@dataclass(frozen=True)
+class Grid:
+    name: str
+    folder: Path
+    header: list[str]
+    blocks: Callable[[], Iterator[Block]]  # may be called again
+    is_sheet: bool = True  # people have edited it: it may hold empty rows, totals and notes
+    point_is_safe: bool = True
+
+
+def read_grid(grid: Grid, options: Options) -> Table:
+    as_text = {index for index, name in enumerate(grid.header) if options.keeps_text(name)}
+    while True:
+        reader = _Reader(grid, options, as_text)
+        if not (late := reader.read()):
+            break
+        as_text |= late  # their earlier cells are no longer at hand as text
+    for note in reader.notes:
+        log.warning(note)
+    if not reader.places:
+        raise FedloomError(f"{grid.name} has a header but no rows.")
+    columns: list[tuple[str, Column]] = []
+    for index, name in enumerate(grid.header):
+        parts = reader.parts.pop(index)
+        column = text_column(pa.chunked_array(parts)) if isinstance(parts[0], pa.Array) else np.concatenate(parts)
+        if name or not isinstance(column, np.ndarray) or not np.isnan(column).all():
+            columns.append((name or f"Unnamed: {index}", column))
+    table = Table.of(unique_names(grid.name, columns), Source(grid.name, np.concatenate(reader.places)))
+    return typed(table, options, grid.folder, reader.mark, grid.point_is_safe)
+
+
+class _Reader:
+    def __init__(self, grid: Grid, options: Options, as_text: set[int]) -> None:
+        self._grid, self._options, self._as_text = grid, options, set(as_text)
+        self._gaps = pa.array(options.number_gaps)
+        self._gaps_look_numeric = any(re.search(r"\d", str(value)) for value in options.settings.missing or [])
+        self.parts: dict[int, list[Array | pa.Array]] = {index: [] for index in range(len(grid.header))}
+        self.places: list[Array] = []
+        self.notes: list[str] = []
+        self.mark: str | None = None
+
+    def read(self) -> set[int]:
+        """Returns the columns that turned out, after the first block, not to be plain numbers."""
+        late: set[int] = set()
+        pending: deque[Future[list[Array | pa.Array]]] = deque()
+
+        def keep(converted: list[Array | pa.Array]) -> None:
+            for index, values in enumerate(converted):
+                self.parts[index].append(values)
+                late.update([index] if isinstance(values, pa.Array) and index not in self._as_text else [])
+
+        with ThreadPoolExecutor(2) as pool:
+            for block in self._blocks():
+                if not self.places:
+                    self.mark = self._options.settings.decimal or _mark_in(block)
+                    converted = self._convert(block)
+                    self._as_text |= {index for index, values in enumerate(converted) if isinstance(values, pa.Array)}
+                    keep(converted)
+                else:
+                    pending.append(pool.submit(self._convert, block))
+                self.places.append(block.places)
+                if len(pending) > 2:
+                    keep(pending.popleft().result())
+            for future in pending:
+                keep(future.result())
+        return late
+
+    def _blocks(self) -> Iterator[Block]:
+        held: Block | None = None
+        for block in self._grid.blocks():
+            block = self._without_furniture(block) if self._grid.is_sheet else block
+            if len(block.places):
+                yield from [held] if held else []
+                held = block
+        if held and len((held := self._without_footer(held) if self._grid.is_sheet else held).places):
+            yield held
+
+    def _without_furniture(self, block: Block) -> Block:
+        """Without empty rows, and headers repeated where files were pasted together."""
+        empty = np.ones(len(block.places), bool)
+        for column in block.columns:
+            if not (empty := empty & ~numbers.matches(column, r"[^\s\x1a]")).any():
+                break
+        header = self._grid.header
+        named = next(index for index, name in enumerate([*header, "?"]) if name) % len(header)
+        for row in np.flatnonzero(pc.ends_with(block.columns[named], header[named]).fill_null(False)):
+            if len(header) > 1 and [cell.lstrip("\ufeff") for cell in block.row(int(row))] == header:
+                empty[row] = True
+                self.notes.append(f"{self._grid.name}, row {block.places[row]}: skipped a repeat of the header.")
+        return block.keeping(~empty)
+
+    def _without_footer(self, block: Block) -> Block:
+        kept = np.ones(len(block.places), bool)
+        for index in reversed(range(len(kept))[-_FOOTER_ROWS:]):
+            row = block.row(index)
+            cells = [cell for cell in row if cell]
+            total = _TOTAL.fullmatch(cells[0]) and not any(cells[0] in block.row(i) for i in range(index)[-50:])
+            if not (total or (len(row) > 2 and len(cells) == 1 and is_note(cells[0]))):
+                break
+            kept[index] = False
+            self.notes.append(skipped_note(self._grid.name, block.places[index], cells[0]))
+        return block.keeping(kept)
+
+    def _convert(self, block: Block) -> list[Array | pa.Array]:
+        return [cells if index in self._as_text else self._plain(cells) for index, cells in enumerate(block.columns)]
+
+    def _plain(self, cells: pa.Array) -> Array | pa.Array:
+        """The cells as numbers, or as they are."""
+        digits = cells
+        if self.mark == "," or (self.mark is None and not self._grid.point_is_safe):
+            if _holds(cells, b"."):
+                return cells
+            digits = pc.replace_substring(cells, ",", ".") if self.mark else cells
+        values = None if self._gaps_look_numeric else _cast(digits)
+        if values is None:
+            gaps = pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(cells)), self._gaps)
+            values = _cast(digits := pc.if_else(gaps, None, pc.utf8_trim_whitespace(digits)))
+        if values is None or _has_leading_zero(digits):
+            return cells
+        return numbers.narrowed(values)
+
+
+def is_note(cell: str) -> bool:
+    """A row's only cell is a remark, not a row cut short, if it is words rather than an id or a number."""
+    return bool(re.search(r"[^\W\d]{2}.* |\d [^\W\d]{2}|^[#*-]{1,3} |^[-=*_]{3}", cell))
+
+
+def skipped_note(name: str, place: int, text: str) -> str:
+    return f"{name}, row {place}: skipped {text[:40]!r}, which stands below the table and is not a row of data."
+
+
+def _cast(cells: pa.Array) -> Array | None:
+    try:
+        return cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    except pa.ArrowInvalid:
+        return None
+
+
+def _bytes(cells: pa.Array) -> tuple[Array, Array]:
+    """The offsets and characters of the cells, which numpy searches many times quicker than a regular expression."""
+    _, offsets, characters = cells.buffers()
+    return np.frombuffer(offsets, np.int32)[cells.offset :][: len(cells) + 1], np.frombuffer(
+        characters or b"", np.uint8
+    )
+
+
+def _holds(cells: pa.Array, character: bytes) -> bool:
+    offsets, characters = _bytes(cells)
+    return bool((characters[offsets[0] : offsets[-1]] == character[0]).any())
+
+
+def _has_leading_zero(cells: pa.Array) -> bool:
+    offsets, characters = _bytes(cells)
+    starts = offsets[:-1][np.diff(offsets) > 1]
+    return bool(((characters.take(starts) == ord("0")) & (characters.take(starts + 1) - np.uint8(ord("0")) < 10)).any())
+
+
+def _mark_in(block: Block) -> str | None:
+    """The decimal mark that the first rows prove, if they agree."""
+    rows = max(2, _SAMPLE_CELLS // len(block.columns))
+    cells = pc.utf8_trim_whitespace(pa.concat_arrays([column[:rows] for column in block.columns]).drop_null())
+    votes = +Counter(numbers.Candidates.of(cells).votes(np.ones(len(cells))))
+    return next(iter(votes)) if len(votes) == 1 else None

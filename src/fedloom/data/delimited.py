@@ -1,0 +1,145 @@
+"""CSV, TSV and their relatives."""
+
+import csv
+import io
+import itertools
+import logging
+import re
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import csv as arrow_csv
+
+from fedloom.data.blocks import Block, Grid, is_note, read_grid, skipped_note
+from fedloom.data.layout import SAMPLE_ROWS, Header, find_header, usual_width
+from fedloom.data.limits import open_binary
+from fedloom.data.reading import Options
+from fedloom.data.table import Table, Text
+from fedloom.data.text_files import open_text
+from fedloom.errors import FedloomError
+
+log = logging.getLogger("fedloom")
+
+_DELIMITERS = "\t;|,"  # where two fit, the earlier is meant: commas also stand inside numbers and text
+_SAMPLE_CHARACTERS = 1 << 21
+_BLOCK_BYTES = 1 << 22
+_MOST_ODD_ROWS = 100_000
+
+
+def read_delimited(path: Path, options: Options) -> Table:
+    settings = options.settings
+    with open_text(path, settings.encoding) as file:
+        sample = file.read(_SAMPLE_CHARACTERS)
+    if "\0" in sample:
+        raise FedloomError(
+            f'{path} is not {settings.encoding or "UTF-8"} text. If it is UTF-16, set data.encoding = "utf-16".'
+        )
+    lines = list(itertools.islice(io.StringIO(sample, newline=""), 5 * SAMPLE_ROWS))
+    if len(sample) == _SAMPLE_CHARACTERS and len(lines) < 5 * SAMPLE_ROWS and len(lines := lines[:-1]) < 2:
+        raise FedloomError(f"{path} has rows of more than the limit of {_SAMPLE_CHARACTERS // 2:,} characters.")
+    announced = re.fullmatch(r'"?sep=(.)"?\s*', lines[0]) if lines else None  # Excel's own hint
+    lines[:1] = ["\n"] if announced else lines[:1]
+    delimiter = settings.delimiter or (announced[1] if announced else max(_DELIMITERS, key=partial(_fit, lines)))
+    rows, line_counts = _records(lines, delimiter)
+    header = find_header(str(path), rows, settings.header_row)
+    skipped_lines = line_counts[header.rows - 1] if header.rows else int(bool(announced))
+    remarks: dict[int, str] = {}
+    blocks = partial(_blocks, path, settings.encoding, delimiter, header, skipped_lines, remarks)
+    table = read_grid(Grid(str(path), path.parent, header.names, blocks, point_is_safe=delimiter != ";"), options)
+    for place, text in remarks.items():
+        log.warning(skipped_note(str(path), place, text))
+    _check_quotes(table, delimiter, len(header.names))
+    return table
+
+
+def _records(lines: list[str], delimiter: str) -> tuple[list[list[str]], list[int]]:
+    """The first rows, and the number of lines read up to the end of each."""
+    reader, rows, line_counts = csv.reader(lines, delimiter=delimiter), [], []
+    try:
+        for row in itertools.islice(reader, SAMPLE_ROWS):
+            rows.append(row)
+            line_counts.append(reader.line_num)
+    except csv.Error:  # a very long cell; the rows before it will do
+        pass
+    return rows, line_counts
+
+
+def _fit(lines: list[str], delimiter: str) -> float:
+    rows, _ = _records(lines, delimiter)
+    width, share = usual_width(rows)
+    has_header = any(
+        len(row) == width and sum(bool(re.search(r"[^\W\d]", cell)) for cell in row) > 1 for row in rows[:50]
+    )
+    return (round(share, 1) + has_header / 2) * (width > 1) + (width <= 1 and delimiter == ",") / 10
+
+
+def _blocks(
+    path: Path, encoding: str | None, delimiter: str, header: Header, skipped_lines: int, remarks: dict[int, str]
+) -> Iterator[Block]:
+    odd: dict[int, Any] = {}  # rows of another width, by their number
+
+    def set_aside(row: Any) -> str:
+        odd[row.number - skipped_lines + header.rows] = row
+        return "skip" if len(odd) < _MOST_ODD_ROWS else "error"
+
+    def check_odd_rows(last_data_row: float) -> None:
+        for place, row in odd.items():
+            if not (text := row.text.strip(f' \t\x1a"{delimiter}')):
+                continue
+            if row.actual_columns > 1 or not is_note(text) or (place < last_data_row and not text.startswith("#")):
+                raise FedloomError(
+                    f"{path}, row {place}: it has {row.actual_columns} values, but the header has {len(names)}. "
+                    f"Mend the row; a value that holds {delimiter!r} needs quotes around it."
+                )
+            remarks[place] = text
+
+    names = [str(index) for index in range(len(header.names))]
+    reading = arrow_csv.ReadOptions(
+        use_threads=False,
+        block_size=_BLOCK_BYTES,
+        skip_rows=skipped_lines,
+        column_names=names,
+        encoding=encoding or "utf8",
+    )
+    parsing = arrow_csv.ParseOptions(
+        delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=set_aside
+    )
+    cells = arrow_csv.ConvertOptions(
+        column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
+    )
+    place, last_data_row = header.rows, 0
+    try:
+        with open_binary(path) as file, arrow_csv.open_csv(file, reading, parsing, cells) as reader:
+            for batch in filter(len, reader):
+                candidates = np.arange(place + 1, place + 1 + len(batch) + len(odd))
+                places = candidates[~np.isin(candidates, list(odd))][: len(batch)]
+                place = int(places[-1])
+                filled = np.flatnonzero(batch.column(0).is_valid())
+                last_data_row = places[filled[-1]] if len(filled) else last_data_row
+                check_odd_rows(last_data_row)
+                yield Block(batch.columns, places)
+    except (pa.ArrowInvalid, UnicodeError) as error:
+        check_odd_rows(np.inf)
+        with open_text(path, encoding) as file:  # names the cause, if it is the encoding
+            while file.read(_BLOCK_BYTES):
+                pass
+        if "Empty CSV" not in str(error) and "Could not skip" not in str(error):
+            raise FedloomError(
+                f"{path} cannot be read after row {place}; is a quote left open? ({str(error)[:200]})"
+            ) from None
+    check_odd_rows(last_data_row)
+
+
+def _check_quotes(table: Table, delimiter: str, width: int) -> None:
+    """A stray quote swallows the rows that follow it into one cell, and can leave the file well-formed."""
+    for name, column in table.columns.items():
+        for code, cell in enumerate(column.names if isinstance(column, Text) and width > 2 else []):
+            if "\n" in cell and cell.count(delimiter) == cell.count("\n") * (width - 1):
+                row = int((table.text(name).codes == code).argmax())
+                raise table.error_at(
+                    row, f"a quote in column {name!r} is never closed, so it swallows later rows. Remove it."
+                )

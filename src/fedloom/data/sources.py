@@ -1,0 +1,56 @@
+"""Rows from wherever a job or a caller points: files, a hub name, or objects in memory."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedloom.data.files import client_names, files_digest, find_holdings
+from fedloom.data.joining import concatenate
+from fedloom.data.memory import from_memory, table_digest
+from fedloom.data.reading import Options
+from fedloom.data.table import Pictures, Table, Text
+
+HOLDER = "(holder)"  # a column that names each row's file or folder, where there are several
+
+
+@dataclass(frozen=True)
+class Loaded:
+    table: Table
+    digest: str
+    files: frozenset[Path] = frozenset()
+    are_clients: bool = False  # the holders look like owners, not like pieces of one export
+
+
+def load_files(key: str, patterns: Sequence[str], options: Options) -> Loaded:
+    if len(patterns) == 1 and patterns[0].startswith("hf:"):
+        from fedloom.data.arrow import read_hub
+
+        split = key.rpartition(".")[2]
+        return Loaded(*read_hub(patterns[0], split if split in ("test", "validation") else "train", options))
+    holdings = find_holdings(key, patterns)
+    table = _joined(dict(zip(client_names(holdings), (holding.read(options) for holding in holdings), strict=True)))
+    files = [file for holding in holdings for file in holding.files]
+    listed = [c for c in table.columns.values() if isinstance(c, Pictures) and isinstance(c.files[0], Path)]
+    images = [file for column in listed for file in column.files if isinstance(file, Path)]
+    # Folder names are labels, so moving an image is a change too.
+    layout = [file.relative_to(h.path).parent.as_posix() for h in holdings for file in h.files if file != h.path]
+    digest = hashlib.sha256(f"{files_digest(list(dict.fromkeys(files + images)))}{layout}".encode()).hexdigest()
+    return Loaded(table, digest, frozenset(files), len(holdings) > 1 and not any(h.is_shard for h in holdings))
+
+
+def load_objects(name: str, data: Any, options: Options) -> Loaded:
+    tables = from_memory(data, name, options)
+    table = _joined({holder: [table] for holder, table in tables.items()})
+    return Loaded(table, table_digest(table), are_clients=list(tables) != [""])
+
+
+def _joined(holders: dict[str, list[Table]]) -> Table:
+    table = concatenate([table for tables in holders.values() for table in tables])
+    sizes = [sum(map(len, tables)) for tables in holders.values()]
+    holder = Text(np.repeat(np.arange(len(holders), dtype=np.int32), sizes), list(holders), declared=True)
+    return dataclasses.replace(table, columns={**table.columns, HOLDER: holder})

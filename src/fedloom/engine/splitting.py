@@ -1,0 +1,287 @@
+"""Reads a job's rows, sets some aside for scoring and for the server, and deals the rest to clients."""
+
+import dataclasses
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedloom import seeds
+from fedloom.data import roles, splits
+from fedloom.data.limits import MOST_CLASSES
+from fedloom.data.partitions import ByColumn, ByFile, Dealt, Iid, Partition, Population
+from fedloom.data.reading import Options, is_id_name
+from fedloom.data.sources import HOLDER, Loaded, load_files, load_objects
+from fedloom.data.table import Array, Table, Text, column_key, natural_order
+from fedloom.engine import defaults
+from fedloom.engine.parts import Given, Parts, described
+from fedloom.errors import FedloomError
+from fedloom.job.schema import Clients, Data, Job
+from fedloom.job.settings import JobError
+from fedloom.tasks.targets import Classes
+
+log = logging.getLogger("fedloom")
+
+_MOST_NAMED_CLIENTS = 200
+
+
+@dataclass(frozen=True)
+class Division:
+    """Who holds which rows."""
+
+    data: Data  # filled in
+    clients: Clients  # filled in
+    classes: Classes | None
+    population: Population
+    strata: Array  # each training row's class, or for regression its tenth of the label's range
+    client_names: list[str] | None  # where the data gives names that are safe to show
+    test_owners: Array | None  # each test row's client or -1, where the data says
+    unlabeled_owners: Array | None
+    digests: dict[str, str]
+
+
+def divide(parts: Parts, given: Given) -> tuple[Division, dict[str, Table]]:
+    """The tables are train, and those of test, validation, server and unlabeled that have rows."""
+    job = parts.job
+    client_column = parts.partition.column if isinstance(parts.partition, ByColumn) else None
+    data, sources, options = _read(job, given, client_column, keep_order=parts.model is not None)
+    tables = {name: source.table for name, source in sources.items()}
+    assert data.label and data.input
+    as_given = parts.model is not None and given.train is not None and _is_plain_array(tables["train"], data.input)
+    data = data.filled(scale=not as_given, split_seed=job.seed)
+    data = data if "test" in tables else data.filled(test_fraction=0.2)
+    data = data if "validation" in tables else data.filled(validation_fraction=0.1 * defaults.stops_early(job))
+
+    tables = _set_unlabelled_aside(data, tables, options)
+    classes = None if data.task == "tabular-regression" else _classes(data, tables["train"], by_value=as_given)
+    partition = parts.partition or _default_partition(job.clients, sources["train"])
+    owner_column = client_column or (HOLDER if isinstance(partition, ByFile) else None)
+    _warn_of_shared_groups(data, tables)
+    tables |= _hold_out(job, data, tables["train"], classes, owner_column)
+
+    train = tables["train"]
+    strata = _strata(train, data, classes)
+    names = test_owners = unlabeled_owners = None
+    unlabeled = tables.get("unlabeled")
+    if isinstance(partition, Dealt):
+        population = _deal(partition, job.clients, data, train, strata)
+        unlabeled_owners = _follow_groups(data, train, population, unlabeled) if unlabeled else None
+    else:
+        assert owner_column
+        names, population = _by_owner(train, owner_column, job.clients)
+        unlabeled_owners = unlabeled.text(owner_column).positions_in(names) if unlabeled else None
+        held = tables.get("test")
+        test_owners = held.text(owner_column).positions_in(names) if held and held.find(owner_column) else None
+        is_private = client_column and (is_id_name(client_column) or len(names) > _MOST_NAMED_CLIENTS)
+        names = None if is_private and not roles.names_a_place(owner_column) else names
+    if (job.clients.per_round or 0) > len(population):
+        raise JobError(
+            f"clients.per_round = {job.clients.per_round}, but there are {len(population)} clients. Lower it."
+        )
+    default = described("file" if isinstance(partition, ByFile) else "iid", partition)
+    clients = job.clients.filled(
+        count=len(population), per_round=defaults.per_round(len(population)), partition=default
+    )
+    if test_owners is not None and test_owners.max() < 0:
+        test_owners = None
+    digests = {("server.labeled" if k == "server" else f"data.{k}"): source.digest for k, source in sources.items()}
+    return Division(data, clients, classes, population, strata, names, test_owners, unlabeled_owners, digests), tables
+
+
+def text_columns(data: Data, client_column: str | None) -> frozenset[str]:
+    is_class = data.classes is not None or data.task in ("image-classification", "tabular-classification")
+    names = (data.id, data.group, client_column, *(data.categorical or []), data.label if is_class else None)
+    return frozenset(column_key(name) for name in names if name)
+
+
+def _read(
+    job: Job, given: Given, client_column: str | None, keep_order: bool
+) -> tuple[Data, dict[str, Loaded], Options]:
+    data = job.data
+    wanted = {
+        "train": ("data.train", given.train, data.train, None),
+        "test": ("data.test", given.test, data.test, data.test_fraction and "data.test_fraction"),
+        "validation": (
+            "data.validation",
+            None,
+            data.validation,
+            data.validation_fraction and "data.validation_fraction",
+        ),
+        "server": (
+            "server.labeled",
+            None,
+            job.server.labeled,
+            job.server.labels_per_class and "server.labels_per_class",
+        ),
+    }
+    wanted = {name: entry for name, entry in wanted.items() if entry[1] is not None or entry[2] is not None}
+    if "train" not in wanted:
+        raise JobError('data.train is missing. Name the training rows, as in train = "rows.csv" under [data].')
+    for key, _, _, rival in wanted.values():
+        if rival:
+            raise JobError(f"{rival} sets rows aside, but {key} gives them. Remove one of the two.")
+    options = Options(data, text_columns(data, client_column))
+    sources: dict[str, Loaded] = {}
+    for name, (key, passed, paths, _) in wanted.items():
+        source = load_files(key, paths or [], options) if passed is None else load_objects(name, passed, options)
+        for other, earlier in sources.items():
+            for path in source.files & earlier.files:
+                raise JobError(
+                    f"{path} is in both {wanted[other][0]} and {key}, so scores would mislead. Name them apart."
+                )
+        sources[name] = source
+        if name == "train":  # what is a name in the training rows is one in the others too
+            data = roles.assign_roles(data, source.table, client_column, keep_order)
+            named = {column_key(n) for n, c in source.table.columns.items() if isinstance(c, Text) and not c.problem}
+            options = dataclasses.replace(options, text_columns=text_columns(data, client_column) | named)
+    return data, sources, options
+
+
+def _is_plain_array(table: Table, inputs: list[str]) -> bool:
+    column = table.columns[inputs[0]]
+    return inputs == ["x"] and isinstance(column, np.ndarray) and column.ndim > 1 and column.dtype != np.uint8
+
+
+def _set_unlabelled_aside(data: Data, tables: dict[str, Table], options: Options) -> dict[str, Table]:
+    assert data.label
+    result = {}
+    for name, table in tables.items():
+        classes = None if data.task == "tabular-regression" else [str(name) for name in data.classes or []]
+        result[name], rest = roles.split_by_label(table, data.label, options, classes)
+        if rest is not None and name == "train":
+            result["unlabeled"] = rest
+    return result
+
+
+def _classes(data: Data, table: Table, by_value: bool) -> Classes:
+    """With `by_value`, labels that are small whole numbers keep their value as their output's index."""
+    assert data.label
+    text = table.text(data.label)
+    if data.classes is not None:
+        names = [str(name) for name in data.classes]
+        if len(set(names)) < len(names):
+            raise JobError("data.classes names a class twice.")
+    else:
+        names = text.names if text.declared else natural_order(list(text.counts()))
+        if by_value and all(name.isdecimal() for name in names) and int(names[-1]) < MOST_CLASSES:
+            names = [str(value) for value in range(int(names[-1]) + 1)]
+        # Single letters aside, a label in two letter cases is one label typed twice.
+        spellings: dict[str, str] = {}
+        for name in [] if text.declared else names:
+            if len(name) > 2 and (first := spellings.setdefault(roles.loosely(name), name)) != name:
+                log.warning(f"{table.name}: the labels {first!r} and {name!r} are taken as one class.")
+                names = [kept for kept in names if kept != name]
+    if not 2 <= len(names) <= MOST_CLASSES:
+        raise FedloomError(
+            f"{table.name}: the label {data.label!r} has {len(names):,} classes, but needs 2 to {MOST_CLASSES:,}. "
+            "Check data.label and data.task."
+        )
+    return Classes(data.label, names)
+
+
+def _strata(table: Table, data: Data, classes: Classes | None) -> Array:
+    assert data.label
+    if classes:
+        return classes.encode(table)
+    values = table.numbers(data.label).reshape(len(table), -1)
+    table.refuse(np.isinf(values), f"the label {data.label!r} is infinite. Correct it, or leave it empty.")
+    return splits.quantile_bins(values[:, 0].astype(np.float64))
+
+
+def _people(table: Table, data: Data) -> Array:
+    """A number for each row that is shared by the rows of one group."""
+    codes = table.text(data.group).codes if data.group else np.full(len(table), -1)
+    return np.where(codes < 0, codes.max() + 1 + np.arange(len(table)), codes)
+
+
+def _warn_of_shared_groups(data: Data, tables: dict[str, Table]) -> None:
+    for name in ("test", "validation") if data.group else ():
+        if name in tables and tables[name].find(group := str(data.group)):
+            shared = tables[name].text(group).counts().keys() & tables["train"].text(group).counts().keys()
+            if shared:
+                log.warning(
+                    f"{len(shared):,} values of {group!r} are in both the training and the {name} files. "
+                    "If they are the same people, the scores will be too good."
+                )
+
+
+def _hold_out(
+    job: Job, data: Data, table: Table, classes: Classes | None, owner_column: str | None
+) -> dict[str, Table]:
+    strata, people, rows = _strata(table, data, classes), _people(table, data), np.arange(len(table))
+    # Every client gives up its share of every class, so that each has held-out rows of its own.
+    owners = table.text(owner_column).codes.astype(np.int64) + 1 if owner_column else 0
+    cells = np.unique(owners * (strata.max() + 1) + (strata if classes else 0 * strata), return_inverse=True)[1]
+    aside: dict[str, Array] = {}
+
+    def rng(purpose: str) -> np.random.Generator:
+        return seeds.stream(data.split_seed or 0, purpose)
+
+    def set_aside(name: str, marked: Array) -> None:
+        nonlocal rows
+        if not marked.any() or marked.all():
+            raise JobError(f"{table.name} has too few rows ({len(table)}) to set {name} rows aside. Lower their share.")
+        aside[name], rows = rows[marked], rows[~marked]
+
+    def hold_out(name: str, fraction: float | None) -> None:
+        if fraction:
+            first, person = splits.groups_of(people[rows])
+            set_aside(name, splits.hold_out(cells[rows][first], fraction, rng(name))[person])
+
+    if classes is None and (job.server.labels_per_class or data.imbalance > 1):
+        raise JobError("data.imbalance and server.labels_per_class need classes, but the task is regression.")
+    hold_out("test", data.test_fraction)
+    if classes and (wanted := job.server.labels_per_class):
+        counts = np.bincount(strata[rows], minlength=classes.outputs)
+        if counts.min() < wanted:
+            raise JobError(
+                f"server.labels_per_class = {wanted}, but class {classes.names[counts.argmin()]!r} "
+                f"has {counts.min()} training rows. Lower it."
+            )
+        chosen = splits.shuffled_ranks(strata[rows], rng("server")) < wanted
+        set_aside("server", np.isin(people[rows], people[rows][chosen]))
+    if data.imbalance > 1:
+        rows = rows[splits.long_tail(strata[rows], data.imbalance, rng("imbalance"))]
+    hold_out("validation", data.validation_fraction)
+    return {"train": table if len(rows) == len(table) else table.take(rows)} | {
+        k: table.take(v) for k, v in aside.items()
+    }
+
+
+def _default_partition(clients: Clients, train: Loaded) -> Partition:
+    holders = len(train.table.text(HOLDER).names)
+    if train.are_clients and (clients.count in (None, holders) or not train.files):
+        return ByFile()
+    return Iid()
+
+
+def _deal(partition: Dealt, clients: Clients, data: Data, table: Table, strata: Array) -> Population:
+    first, person = splits.groups_of(_people(table, data))
+    count = clients.count or max(clients.per_round or 1, min(len(first), defaults.client_count(data, len(table))))
+    population = partition.deal(strata[first], count, seeds.stream(data.split_seed or 0, "partition"))
+    return Population.from_owners(population.owners()[person])
+
+
+def _follow_groups(data: Data, train: Table, population: Population, unlabeled: Table) -> Array:
+    """An unlabelled row goes to its group's client, or else to a random one."""
+    first, person = splits.groups_of(_people(unlabeled, data))
+    owners = seeds.stream(data.split_seed or 0, "unlabeled").integers(len(population), size=len(first))[person]
+    if not data.group:
+        return owners
+    known = train.text(data.group)
+    home = np.full(len(known.names) + 1, -1)
+    home[known.codes[known.codes >= 0]] = population.owners()[known.codes >= 0]
+    found = home[unlabeled.text(data.group).positions_in(known.names)]
+    return np.where(found >= 0, found, owners)
+
+
+def _by_owner(table: Table, column: str, clients: Clients) -> tuple[list[str], Population]:
+    text = table.text(column)
+    table.refuse(text.codes < 0, f"column {column!r} is empty, so the row has no client. Fill it in.")
+    present = text.counts()
+    names = [name for name in text.names if name in present] if text.declared else natural_order(list(present))
+    if column == HOLDER and (idle := [name for name in text.names if name not in present]):
+        log.warning(f"{idle[0]} has no labelled training row, so it is not a client.")
+    if clients.count not in (None, len(names)):
+        raise JobError(f"clients.count = {clients.count}, but the data has {len(names)} clients. Remove it.")
+    return names, Population.from_owners(text.positions_in(names))

@@ -1,0 +1,68 @@
+"""What commands print when they finish."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from fedloom.progress import scores_text
+from fedloom.runs.folder import as_json
+
+if TYPE_CHECKING:
+    from fedloom.workflows.results import Comparison
+
+_MOST_LINES = 20
+
+
+def show_run(summary: Mapping[str, Any], out: Path) -> None:
+    why = {"target": " (target reached)", "plateau": " (no further gain)"}.get(summary["stopped"], "")
+    kept = f" Kept the model of round {summary['best_round']}." if "best_round" in summary else ""
+    print(f"Finished {summary['rounds']} rounds in {summary['seconds']:.1f} s{why}.{kept}")
+    if summary["test"]:
+        print(f"Test: {scores_text(summary['test'])}")
+    print(f"Model: {out / 'model'}\nReport: {out / 'report.html'}")
+
+
+def show_evaluation(result: Mapping[str, Any], whole: bool) -> None:
+    if whole:
+        print(as_json(result, indent=1).decode(), end="")
+        return
+    print(f"{result['rows']:,} rows: {scores_text(result['test'])}")
+    names = [entry["name"] for entry in result["details"].get("classes", [])]
+    if 0 < len(names) <= _MOST_LINES:
+        counts = zip(names, result["details"]["confusion"], strict=True)
+        _show_table(["true \\ predicted", *names], [[name, *map(str, row)] for name, row in counts])
+
+
+def show_comparison(comparison: "Comparison", out: Path) -> None:
+    _show_table(
+        *comparison.table([name for name in comparison.metrics if name in (comparison.metric, "auc")]), last_wraps=True
+    )
+    for rows in comparison.points:
+        if (clients := comparison.client_table(rows)) and (gains := clients["gains"]):
+            where = "".join(f" at {key}={value}" for key, value in rows[0].point.items())
+            winners = sum(gain > 0 for gain in gains)
+            print(f"{clients['against']} beats training alone for {winners} of {len(gains)} clients{where}.")
+            if len(comparison.points) == 1 and len(clients["lines"]) <= _MOST_LINES and clients["own_rows"]:
+                lines = [
+                    [c["name"], str(c["test_rows"]), *(str(s or "-") for s in c["scores"])] for c in clients["lines"]
+                ]
+                _show_table([f"{comparison.metric} at", "test rows", *clients["columns"]], lines)
+    print(f"Page: {out / 'report.html'}\nAlso results.csv, clients.csv and results.tex.")
+
+
+def _show_table(header: Sequence[str], lines: Sequence[Sequence[str]], last_wraps: bool = False) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for index, name in enumerate(header):
+        wraps = last_wraps and index == len(header) - 1
+        table.add_column(
+            Text(name), justify="left" if wraps or not index else "right", overflow="fold", no_wrap=not wraps
+        )
+    for line in lines:
+        table.add_row(*map(Text, line))
+    console = Console()
+    (console if console.is_terminal else Console(width=10_000)).print(table)

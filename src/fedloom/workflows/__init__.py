@@ -1,0 +1,1 @@
+"""Commands that stand on runs: init, partition, compare, evaluate and predict."""

@@ -1,0 +1,87 @@
+"""What a comparison is to run: its entries, their grids, and the points of its sweep."""
+
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fedloom import plugins
+from fedloom.errors import FedloomError
+from fedloom.job.loading import dotted, parse_value
+from fedloom.job.schema import Job
+from fedloom.job.settings import JobError
+
+Settings = dict[str, Any]
+_SPLIT_KEYS = ("seed", "data.", "server.", "clients.count", "clients.partition", "stop.metric")
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    settings: Settings
+    grid: list[Settings]  # one empty choice if it has no grid
+
+
+def entries_of(job: Job, names: Sequence[str] | None) -> list[Entry]:
+    """Each name is a table under [compare], or an algorithm. By default: the job's own, between the two bounds."""
+    if names is None:
+        names = list(dict.fromkeys(["local", *(job.compare or [job.algorithm.name]), "centralized"]))
+    if not names or len(set(names)) < len(names):
+        raise FedloomError("--algorithms should name each entry once, with commas between.")
+    shown = [name.rpartition(":")[2] if plugins.is_reference(name) else name for name in names]
+    shown = shown if len(set(shown)) == len(shown) else list(names)
+    return [_entry(job, name, label) for name, label in zip(names, shown, strict=True)]
+
+
+def parse_sweep(text: str) -> tuple[str, list[Any]]:
+    key, _, values = (piece.strip() for piece in text.partition("="))
+    if not (key and values):
+        raise FedloomError(f"--sweep {text}: write KEY=V1,V2, such as clients.partition.alpha=0.1,1.")
+    parsed = parse_value(f"[{values}]")
+    return key, parsed if isinstance(parsed, list) else [parse_value(value.strip()) for value in values.split(",")]
+
+
+def combinations(choices: Mapping[str, Sequence[Any]]) -> list[Settings]:
+    for key, values in choices.items():
+        if not isinstance(values, list | tuple) or not values:
+            raise JobError(f"{key} should have a list of values to try.")
+    return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+
+
+def full_key(job: Job, key: str) -> str:
+    """Lets `alpha` stand for `clients.partition.alpha`, where the job has one such key."""
+    known = [name for name, _ in dotted(job.model_dump(exclude={"compare"})) if name.endswith(f".{key}")]
+    return known[0] if len(known) == 1 and key.split(".")[0] not in Job.model_fields else key
+
+
+def folder_name(text: str) -> str:
+    """Readable and safe. Where characters had to go, a digest keeps different texts apart."""
+    safe = re.sub(r"[^a-z0-9_.=,+-]+", "-", text).lstrip(".")[:80]
+    return safe if safe == text else f"{safe}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+
+
+def described(settings: Settings, separator: str = ", ") -> str:
+    return separator.join(f"{key}={shown(value)}" for key, value in settings.items())
+
+
+def shown(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _entry(job: Job, name: str, label: str) -> Entry:
+    table = dict(job.compare.get(name, {}))
+    grid = table.pop("grid", {})
+    if not isinstance(grid, dict):
+        raise JobError(f'compare.{name}.grid should be a table, such as {{ "train.lr" = [0.01, 0.1] }}.')
+    algorithm = table.pop("algorithm", {})
+    algorithm = {"name": algorithm} if isinstance(algorithm, str) else {"name": name} | algorithm
+    if algorithm["name"] == job.algorithm.name:  # only then do the job's own parameters belong to it
+        algorithm = job.algorithm.model_dump() | algorithm
+    settings = {"algorithm": algorithm} | dict(dotted(table))
+    for key in (*settings, *dict(dotted(grid))):
+        if key.startswith(_SPLIT_KEYS):
+            raise JobError(f"compare.{name} sets {key}, but all entries share one split. Use --sweep or --set for it.")
+    return Entry(label, settings, combinations(dict(dotted(grid))))

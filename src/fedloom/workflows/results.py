@@ -1,0 +1,312 @@
+"""The results of a comparison, as numbers and in each written form."""
+
+import itertools
+import math
+import re
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedloom.data.writing import write_csv
+from fedloom.job.loading import dotted
+from fedloom.report import charts
+from fedloom.report.page import render
+from fedloom.storage import write_atomically
+from fedloom.tasks.targets import LOWER_IS_BETTER
+from fedloom.workflows.entries import Settings, described
+
+RESULT_FILES = ("report.html", "results.csv", "clients.csv", "results.tex")
+_BOUNDS = {"local": "alone", "centralized": "pooled"}
+_TEX = {character: rf"\{character}" for character in "&%$#_{}"} | {"±": r"$\pm$"}
+_TEX |= {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": "$<$",
+    ">": "$>$",
+    "[": "{[}",
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    seed: int
+    choice: Settings
+    folder: Path
+    job: dict[str, Any]
+    history: list[dict[str, Any]]
+    summary: dict[str, Any] | None
+    failure: str | None
+
+
+@dataclass(frozen=True)
+class Spread:
+    mean: float
+    std: float | None  # over seeds; None with one
+
+    @classmethod
+    def of(cls, values: Iterable[float | None]) -> "Spread | None":
+        found = [value for value in values if value is not None and math.isfinite(value)]
+        return cls(statistics.fmean(found), statistics.stdev(found) if len(found) > 1 else None) if found else None
+
+    def __str__(self) -> str:
+        digits = 4 if abs(self.mean) < 100 else 1
+        return f"{self.mean:.{digits}f}" + ("" if self.std is None else f" ± {self.std:.{digits}f}")
+
+
+@dataclass(frozen=True)
+class Row:
+    """One entry at one point of the sweep. Seeds that diverged are named, and left out of the means."""
+
+    name: str
+    point: Settings
+    trials: list[Trial]
+    grid: list[Trial]
+
+    @property
+    def summaries(self) -> list[dict[str, Any]]:
+        return [trial.summary for trial in self.trials if trial.summary]
+
+    @property
+    def diverged(self) -> list[int]:
+        return [trial.seed for trial in self.trials if trial.failure]
+
+    @property
+    def role(self) -> str:
+        return _BOUNDS.get(self.trials[0].job["algorithm"]["name"], "federated")
+
+    def score(self, metric: str) -> Spread | None:
+        return Spread.of(summary["test"].get(metric) for summary in self.summaries)
+
+    def client_score(self, client: int, metric: str) -> Spread | None:
+        own: list[Any] = [next((c for c in s["details"].get("clients", []) if c["client"] == client), {}) for s in self.summaries]
+        return Spread.of(entry.get("scores", {}).get(metric) for entry in own)
+
+    def mean_of(self, *keys: str) -> float | None:
+        found = Spread.of(sum(summary[key] for key in keys) for summary in self.summaries)
+        return found.mean if found else None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    rows: list[Row]
+
+    @property
+    def metric(self) -> str:
+        return self.rows[0].trials[0].job["stop"]["metric"]
+
+    @cached_property
+    def metrics(self) -> list[str]:
+        return list(dict.fromkeys(name for row in self.rows for summary in row.summaries for name in summary["test"]))
+
+    @cached_property
+    def points(self) -> list[list[Row]]:
+        return [list(rows) for _, rows in itertools.groupby(self.rows, lambda row: described(row.point))]
+
+    def differences(self, row: Row) -> Settings:
+        """The row's settings that are not those of every entry beside it."""
+        peers = [dict(dotted(peer.trials[0].job)) for peer in self.rows if peer.point == row.point]
+        own = dict(dotted(row.trials[0].job))
+        keys = [key for key in own if key in row.trials[0].choice or any(peer.get(key) != own[key] for peer in peers)]
+        if own["algorithm.name"].rpartition(":")[2] == row.name:
+            keys = [key for key in keys if key != "algorithm.name"]
+        return {k: Path(own[k]).name if isinstance(own[k], str) else own[k] for k in keys if k not in row.point}
+
+    def records(self) -> list[dict[str, Any]]:
+        """The lines of results.csv."""
+        records = []
+        for row in self.rows:
+            record: dict[str, Any] = {
+                "entry": row.name,
+                **{key: described({"": v})[1:] if isinstance(v, list | dict) else v for key, v in row.point.items()},
+            }
+            for metric in self.metrics:
+                spread = row.score(metric)
+                record |= {metric: spread and spread.mean, f"{metric}_std": spread and spread.std}
+            records.append(
+                record
+                | {"seeds": len(row.summaries), "diverged_seeds": " ".join(map(str, row.diverged))}
+                | {key: row.mean_of(key) for key in ("rounds", "seconds", "bytes_up", "bytes_down")}
+                | {"settings": described(self.differences(row))}
+            )
+        return records
+
+    def table(self, metrics: list[str] | None = None) -> tuple[list[str], list[list[str]]]:
+        metrics = self.metrics if metrics is None else metrics
+        any_diverged = any(row.diverged for row in self.rows)
+        header = [
+            "entry",
+            *self.rows[0].point,
+            *metrics,
+            "seconds",
+            "MB",
+            *["diverged seeds"] * any_diverged,
+            "settings",
+        ]
+        lines = []
+        for row in self.rows:
+            seconds, sent = row.mean_of("seconds"), row.mean_of("bytes_up", "bytes_down")
+            lines.append(
+                [row.name, *(described({"": value})[1:] for value in row.point.values())]
+                + [str(row.score(metric) or "-") for metric in metrics]
+                + (["-", "-"] if seconds is None or sent is None else [f"{seconds:.1f}", f"{sent / 1e6:,.1f}"])
+                + [" ".join(map(str, row.diverged))] * any_diverged
+                + [described(self.differences(row))]
+            )
+        return header, lines
+
+    def client_table(self, rows: list[Row]) -> dict[str, Any] | None:
+        """For each client: alone, federated and pooled."""
+        ordered = sorted(rows, key=lambda row: ["alone", "federated", "pooled"].index(row.role))
+        listed = {
+            c["client"]: c
+            for row in reversed(ordered)
+            for s in row.summaries[:1]
+            for c in s["details"].get("clients", [])
+        }
+        if not listed:
+            return None
+        sign = -1 if self.metric in LOWER_IS_BETTER else 1
+        lines = []
+        for client, entry in sorted(listed.items()):
+            scores = [row.client_score(client, self.metric) for row in ordered]
+            by_role = {
+                role: [s for s, r in zip(scores, ordered, strict=True) if r.role == role]
+                for role in ("alone", "federated")
+            }
+            # Against the first federated entry: picking each client's best would flatter.
+            alone, federated = (next(iter(by_role[role]), None) for role in ("alone", "federated"))
+            gain = sign * (federated.mean - alone.mean) if alone and federated else None
+            lines.append(entry | {"scores": scores, "gain": gain})
+        return {
+            "columns": [row.name if row.role == "federated" else row.role for row in ordered],
+            "against": next((row.name for row in ordered if row.role == "federated"), None),
+            "lines": lines,
+            "gains": [line["gain"] for line in lines if line["gain"] is not None],
+            "own_rows": any(line["own_rows"] for line in lines),
+        }
+
+    def write(self, folder: Path) -> None:
+        records = self.records()
+        write_csv(folder / "results.csv", list(records[0]), [list(record.values()) for record in records])
+        write_csv(
+            folder / "clients.csv",
+            ["sweep", "client", "training_rows", "test_rows", "entry", self.metric, f"{self.metric}_std"],
+            [
+                [described(rows[0].point), line["name"], line["rows"], line["test_rows"], column, score.mean, score.std]
+                for rows in self.points
+                if (table := self.client_table(rows))
+                for line in table["lines"]
+                for column, score in zip(table["columns"], line["scores"], strict=True)
+                if score
+            ],
+        )
+        write_atomically(folder / "results.tex", [self._latex().encode()])
+        write_atomically(folder / "report.html", [self._page(folder).encode()])
+
+    def _latex(self) -> str:
+        header, lines = self.table()
+        top, *body = [
+            " & ".join(re.sub(r".", lambda c: _TEX.get(c[0], c[0]), cell) for cell in line) + r" \\"
+            for line in (header, *lines)
+        ]
+        columns = "l" + "r" * (len(header) - 2) + "l"
+        return "\n".join(
+            [
+                "% Needs the booktabs package.",
+                rf"\begin{{tabular}}{{{columns}}}",
+                r"\toprule",
+                top,
+                r"\midrule",
+                *body,
+                r"\bottomrule",
+                r"\end{tabular}",
+                "",
+            ]
+        )
+
+    def _page(self, folder: Path) -> str:
+        header, lines = self.table()
+        palette = charts.colours(len(self.points[0]))
+        sections = [
+            {
+                "title": described(rows[0].point),
+                "charts": self._curves(rows),
+                "clients": self.client_table(rows),
+                "grids": [
+                    (
+                        row.name,
+                        described(trial.choice),
+                        trial.summary and trial.summary["validation"][self.metric],
+                        trial is row.trials[0],
+                    )
+                    for row in rows
+                    for trial in row.grid
+                ],
+            }
+            for rows in self.points
+        ]
+        return render(
+            "compare.html",
+            header=header,
+            lines=lines,
+            links=[
+                row.trials[0].summary and (row.trials[0].folder / "report.html").relative_to(folder).as_posix()
+                for row in self.rows
+            ],
+            metric=self.metric,
+            seeds=len(self.rows[0].trials),
+            legend=[(row.name, colour) for row, colour in zip(self.points[0], palette, strict=True)],
+            sweep=self._sweep_chart(),
+            points=[described(rows[0].point) for rows in self.points],
+            sections=sections,
+            failures=[
+                (row.name, described(row.point), trial.seed, trial.failure)
+                for row in self.rows
+                for trial in row.trials
+                if trial.failure
+            ],
+        )
+
+    def _curves(self, rows: list[Row]) -> list[str]:
+        by_round: list[charts.Band] = []
+        by_bytes: list[charts.Band] = []
+        for row in rows:
+            scores: dict[int, list[tuple[float, float]]] = {}
+            for trial in (trial for trial in row.trials if trial.summary):
+                sent = itertools.accumulate(line["bytes_up"] + line["bytes_down"] for line in trial.history)
+                for line, so_far in zip(trial.history, sent, strict=True):
+                    if (score := line.get("test", {}).get(self.metric)) is not None:
+                        scores.setdefault(line["round"], []).append((score, so_far / 1e6))
+            rounds = sorted(scores)
+            means, megabytes = (np.array([np.mean([pair[k] for pair in scores[r]]) for r in rounds]) for k in (0, 1))
+            spreads = np.array(
+                [np.std([pair[0] for pair in scores[r]], ddof=min(1, len(scores[r]) - 1)) for r in rounds]
+            )
+            by_round.append((np.array(rounds), means, spreads))
+            by_bytes.append((megabytes, means, spreads) if megabytes.any() else (np.empty(0),) * 3)
+        panels = {"round": by_round, "megabytes sent, both ways": by_bytes}
+        return [
+            charts.bands(b, label, f"test {self.metric}") for label, b in panels.items() if any(len(x) for x, _, _ in b)
+        ]
+
+    def _sweep_chart(self) -> str | None:
+        if len(self.points) < 2:
+            return None
+        curves: list[charts.Band] = []
+        for rows in zip(*self.points, strict=True):
+            scores = [row.score(self.metric) or Spread(math.nan, None) for row in rows]
+            curves.append(
+                (
+                    np.arange(1, len(rows) + 1),
+                    np.array([s.mean for s in scores]),
+                    np.array([s.std or 0 for s in scores]),
+                )
+            )
+        ticks = [", ".join(described({"": value})[1:] for value in rows[0].point.values()) for rows in self.points]
+        return charts.bands(curves, ", ".join(self.rows[0].point), f"test {self.metric}", ticks)
