@@ -1,12 +1,24 @@
 """Measures the figures in docs/performance.md and prints them as tables. Run it on an idle machine."""
 
 import argparse
+import itertools
 import os
 import statistics
 import subprocess
+import sys
+import tempfile
+import warnings
 from pathlib import Path
 
-from measure import print_table, run_job
+import inputs
+import pandas as pd
+from measure import Measurement, print_table, run_job
+from sklearn.compose import TransformedTargetRegressor
+from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.model_selection import train_test_split
+from sklearn.neural_network import MLPClassifier, MLPRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 ROOT = Path(__file__).parent.parent
 ROUNDS = {"mlp": 100, "cnn": 10, "resnet": 6}
@@ -68,7 +80,76 @@ def footprint(options: argparse.Namespace) -> None:
     print_table(["Clients", "Rounds", "To the first round, s", "Whole command, s", "Peak memory, MB"], rows)
 
 
-SUITES = {"speed": speed, "footprint": footprint, "accuracy": accuracy}
+def loading(options: argparse.Namespace) -> None:
+    rows = []
+    for name, count in itertools.product(("rows.csv", "rows.parquet"), (100_000, 1_000_000)):
+        with tempfile.TemporaryDirectory() as folder:
+            inputs.write_wide_table(path := Path(folder, name), count)
+            output = subprocess.check_output([sys.executable, Path(__file__).with_name("load.py"), path], text=True)
+        seconds, megabytes = map(float, output.split())
+        rows.append([path.suffix, f"{count:,}", seconds, round(megabytes), megabytes / (count * 50 * 4 / 1e6)])
+    print_table(["Loading 50 columns", "Rows", "Seconds", "Memory, MB", "Times float32"], rows)
+
+
+def tables(options: argparse.Namespace) -> None:
+    rows = []
+    for name, frame, has_classes in inputs.tables(options.shared):
+        ours, peers, seconds = [], [], []
+        for seed in range(3):
+            train, test = train_test_split(
+                frame, test_size=0.25, random_state=seed, stratify=frame["y"] if has_classes else None
+            )
+            run = _run_on_defaults({"train": train, "test": test})
+            ours.append(run.summary["test"]["accuracy" if has_classes else "r2"])
+            seconds.append(run.total_seconds)
+            peers.append(_scikit_learn_scores(train, test, has_classes))
+        linear, mlp = map(statistics.mean, zip(*peers, strict=True))
+        rows.append(
+            [
+                name,
+                f"{len(frame):,}",
+                "accuracy" if has_classes else "r2",
+                statistics.mean(ours),
+                linear,
+                mlp,
+                max(seconds),
+            ]
+        )
+    print_table(["Table", "Rows", "Score", "fedloom", "Linear, pooled", "MLP, pooled", "Seconds"], rows)
+
+
+def images(options: argparse.Namespace) -> None:
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        (job := Path(folder, "job.toml")).touch()
+        for name, data in inputs.image_jobs(options.shared, Path(folder)):
+            runs = [run_job(job, data | extra) for extra in ({}, {"algorithm": "centralized"})]
+            rows.append(
+                [name, *(run.summary["test"]["accuracy"] for run in runs), *(run.total_seconds for run in runs)]
+            )
+    print_table(["Images", "Federated", "Centralized", "Federated, s", "Centralized, s"], rows)
+
+
+def _run_on_defaults(frames: dict[str, pd.DataFrame]) -> Measurement:
+    with tempfile.TemporaryDirectory() as folder:
+        for split, frame in frames.items():
+            frame.to_csv(Path(folder, f"{split}.csv"), index=False)
+        (job := Path(folder, "job.toml")).write_text('[data]\ntrain = "train.csv"\ntest = "test.csv"\n')
+        return run_job(job, {})
+
+
+def _scikit_learn_scores(train: pd.DataFrame, test: pd.DataFrame, has_classes: bool) -> list[float]:
+    if has_classes:
+        models = [LogisticRegression(max_iter=1000), MLPClassifier(max_iter=300, random_state=0)]
+    else:
+        mlp = TransformedTargetRegressor(MLPRegressor(max_iter=300, random_state=0), transformer=StandardScaler())
+        models = [LinearRegression(), mlp]
+    with warnings.catch_warnings(action="ignore"):
+        fitted = [make_pipeline(StandardScaler(), model).fit(train.drop(columns="y"), train["y"]) for model in models]
+    return [model.score(test.drop(columns="y"), test["y"]) for model in fitted]
+
+
+SUITES = {suite.__name__: suite for suite in (speed, footprint, accuracy, loading, tables, images)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

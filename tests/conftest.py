@@ -9,3 +9,8 @@ settings.load_profile("seeded")
 @pytest.fixture
 def job_file(tmp_path):
     return write_job(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def own_state_folder(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))

@@ -6,11 +6,16 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import fedloom
+from fedloom.data.reading import Options
+from fedloom.data.sources import load_files
+from fedloom.job.schema import Data
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -75,3 +80,39 @@ def summary_of(folder):
 
 def metrics_of(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def patients(rows=120, seed=0):
+    """A table with every kind of column, in which the outcome follows from age and smoking."""
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame(
+        {
+            "patient_id": [f"{seed}{number:04d}" for number in range(rows)],
+            "age": rng.integers(20, 90, rows),
+            "weight": rng.normal(80, 15, rows).round(1),
+            "balance": rng.normal(2000, 9000, rows).round(2),
+            "visit date": pd.Timestamp("2023-01-01") + pd.to_timedelta(rng.integers(0, 700, rows), "D"),
+            "city": rng.choice(["Köln", "New York", "St. Paul, MN"], rows),
+            "smoker": rng.random(rows) < 0.4,
+        }
+    )
+    frame["outcome"] = np.where(frame["age"] + 30 * frame["smoker"] > 68, "sick", "well")
+    frame.loc[[3, 17], "weight"] = np.nan
+    frame.loc[5, "city"] = None
+    frame.loc[8, "visit date"] = None
+    return frame
+
+
+def read(path, **settings):
+    return load_files("data.train", [str(path)], Options(Data(**settings))).table
+
+
+def write_images(folder, count=12, classes=("dark", "light"), seed=0):
+    rng = np.random.default_rng(seed)
+    for level, name in enumerate(classes):
+        (folder / name).mkdir(parents=True)
+        for number in range(count):
+            size = rng.integers(10, 20, 2)
+            pixels = rng.normal(60 + 120 * level, 20, (*size, 3)).clip(0, 255).astype(np.uint8)
+            Image.fromarray(pixels).save(folder / name / f"{number}.{'png' if number % 2 else 'JPG'}")
+    return folder

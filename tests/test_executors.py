@@ -65,8 +65,9 @@ rules = st.one_of(
         st.sampled_from([0.01, 0.05]),
         st.sampled_from([0.0, 0.8]),
         st.booleans(),
-        st.sampled_from([0.0, 0.1]),
-        st.sampled_from([0.0, 0.7]),
+        weight_decay=st.sampled_from([0.0, 0.1]),
+        clip=st.sampled_from([0.0, 0.0, 0.5]),
+        pull=st.sampled_from([0.0, 0.7]),
     ).filter(lambda rule: rule.momentum or not rule.nesterov),
     st.builds(StepRule, st.sampled_from(["adam", "adamw"]), st.just(1e-3), weight_decay=st.sampled_from([0.0, 0.1])),
 )
@@ -112,13 +113,12 @@ def plain_loop(module, lesson):
     for _ in range(lesson.recipe.epochs):
         for rows in torch.from_numpy(lesson.rng.permutation(lesson.rows)).split(lesson.recipe.batch_size):
             x, y = torch.from_numpy(EXAMPLES.inputs)[rows], torch.from_numpy(EXAMPLES.targets)[rows]
-            vector = nn.utils.parameters_to_vector(model.parameters())
-            loss = (
-                functional.cross_entropy(model(x), y)
-                + rule.pull / 2 * (vector - lesson.weights.parameters).square().sum()
-            )
             optimizer.zero_grad()
-            (loss if lesson.shift is None else loss + vector @ lesson.shift).backward()
+            functional.cross_entropy(model(x), y).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), rule.clip or float("inf"))
+            vector = nn.utils.parameters_to_vector(model.parameters())
+            proximal = rule.pull / 2 * (vector - lesson.weights.parameters).square().sum()
+            (proximal if lesson.shift is None else proximal + vector @ lesson.shift).backward()
             optimizer.step()
     return nn.utils.parameters_to_vector(model.parameters()).detach() - lesson.weights.parameters
 

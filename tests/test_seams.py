@@ -76,7 +76,7 @@ class MaskedSum(fedloom.Algorithm):
 
 
 def test_a_sum_in_several_exchanges_gives_fedavgs_model():
-    settings = JOB | {"train.batch_size": 999, "runtime.workers": 2}
+    settings = JOB | {"train.batch_size": 999, "train.lr": 0.1, "runtime.workers": 2}
     masked = run(settings, train=blobs(), algorithm=MaskedSum)
     assert torch.allclose(flat(masked), flat(run(settings, train=blobs())), atol=1e-6)
 
@@ -97,8 +97,10 @@ class TunedOnTheServer(fedloom.Algorithm):
 
 def test_the_server_can_train_on_single_replies():
     settings = JOB | {"server.labels_per_class": 10, "data.validation_fraction": 0.1, "clients.partition": "shards"}
-    result = run(settings | {"runtime.workers": 2}, train=blobs(), algorithm=TunedOnTheServer())
-    assert result.summary["rows"] == {"train": 146, "test": 48, "server": 30, "validation": 16}
+    result = run(
+        settings | {"runtime.workers": 2}, train=blobs(), test=blobs(900, seed=1), algorithm=TunedOnTheServer()
+    )
+    assert result.summary["rows"] == {"train": 189, "test": 900, "server": 30, "validation": 21}
     assert result.summary["test"]["accuracy"] > 0.85
 
 

@@ -43,7 +43,7 @@ class Display:
 
     def started(self, plan: Plan, done: int) -> None:
         job, execution = plan.job, plan.work.execution
-        assert job.model and job.rounds
+        assert job.model and job.algorithm and job.rounds
         self._console.print(
             self._title
             or f"{job.data.task}: {len(plan.work.examples['train']):,} training rows, {job.clients.count:,} clients, "

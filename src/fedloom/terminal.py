@@ -65,4 +65,4 @@ def _show_table(header: Sequence[str], lines: Sequence[Sequence[str]], last_wrap
     for line in lines:
         table.add_row(*map(Text, line))
     console = Console()
-    (console if console.is_terminal else Console(width=10_000)).print(table)
+    (console if console.is_terminal else Console(width=10_000)).print(table)  # in a log, lines stay whole

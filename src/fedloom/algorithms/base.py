@@ -5,7 +5,6 @@ from typing import Any, ClassVar, Literal, Protocol
 
 import numpy as np
 
-from fedloom.job.schema import Train
 from fedloom.job.settings import Settings
 from fedloom.messages import Record
 from fedloom.tasks.task import ClientScores
@@ -72,13 +71,14 @@ class Algorithm(Settings):
     gathers: ClassVar[bool] = False  # it needs single replies
     needs_mean: ClassVar[bool] = False  # its arithmetic fails under a rule such as the median
     needs_sgd: ClassVar[bool] = False
+    client_momentum: ClassVar[float] = 0.9  # the default for train.momentum
     federated: ClassVar[bool] = True  # else it is a bound: nothing travels, so nobody drops out
     pools_rows: ClassVar[bool] = False  # one client holds every row
     shares_model: ClassVar[bool] = True  # else its scores depend on the clients' state
 
-    def training_defaults(self, train: Train) -> Train:
-        """Fills in local settings that the job leaves open, before the general defaults do."""
-        return train
+    def server_gain(self) -> float:
+        """How many times a steady change is applied in the end. The default train.lr allows for it."""
+        return 1.0
 
     def start(self, weights: Weights) -> State:
         return State(weights)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fedloom.algorithms.base import Server, State
 from fedloom.algorithms.fedavg import FedAvg
-from fedloom.job.schema import Fraction, Positive, Train
+from fedloom.job.schema import Fraction, Positive
 from fedloom.weights import Weights
 
 
@@ -18,8 +18,10 @@ class FedAvgM(FedAvg):
     lr: Positive = 1.0
     nesterov: bool = False
 
-    def training_defaults(self, train: Train) -> Train:
-        return train if train.nesterov else train.filled(momentum=0.0)  # the two momenta would multiply
+    client_momentum = 0.0  # the two would multiply
+
+    def server_gain(self) -> float:
+        return 1 / (1 - self.beta)
 
     def start(self, weights: Weights) -> MomentumState:
         return MomentumState(weights, torch.zeros_like(weights.parameters))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedloom.algorithms.base import Algorithm, Server, State
 from fedloom.algorithms.client import Client
-from fedloom.job.schema import Positive, Train
+from fedloom.job.schema import Positive
 from fedloom.messages import Record
 from fedloom.weights import Update, Weights
 
@@ -32,9 +32,7 @@ class Scaffold(Algorithm):
 
     needs_mean = True
     needs_sgd = True
-
-    def training_defaults(self, train: Train) -> Train:
-        return train if train.nesterov else train.filled(momentum=0.0)
+    client_momentum = 0.0
 
     def start(self, weights: Weights) -> ScaffoldState:
         return ScaffoldState(weights, torch.zeros_like(weights.parameters))

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import parquet
 
+from fedloom.allocator import return_freed_memory
 from fedloom.data import limits
 from fedloom.data.cells import typed
 from fedloom.data.numbers import narrowed
@@ -20,7 +21,7 @@ from fedloom.errors import FedloomError, missing_extra
 
 def read_parquet(path: Path, options: Options) -> Table:
     try:
-        with limits.open_seekable(path) as source, parquet.ParquetFile(source) as file:
+        with limits.open_seekable(path) as source, parquet.ParquetFile(source, pre_buffer=False) as file:
             metadata, schema = file.metadata, file.schema_arrow
             limits.check_columns(path, len(schema))
             groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
@@ -29,7 +30,7 @@ def read_parquet(path: Path, options: Options) -> Table:
             names = [name for name in schema.names if not name.startswith("__index_level_")]
             # A few columns at a time, so that the file is never in memory twice.
             step = max(1, len(names) // 16)
-            parts = (file.read(names[start : start + step]) for start in range(0, len(names), step))
+            parts = (file.read(names[start : start + step], use_threads=False) for start in range(0, len(names), step))
             columns = (pair for part in parts for pair in zip(part.column_names, part.columns, strict=True))
             return _table(columns, schema, Source(str(path), range(1, metadata.num_rows + 1)), options, path.parent)
     except pa.ArrowException as error:
@@ -62,7 +63,13 @@ def from_frame(frame: Any, name: str, options: Options) -> Table:
 
 def text_column(cells: pa.ChunkedArray) -> Text:
     encoded = cells.cast(pa.large_string()).combine_chunks().dictionary_encode()
-    return Text(encoded.indices.fill_null(-1).to_numpy(), encoded.dictionary.to_pylist())
+    return Text(np.array(encoded.indices.fill_null(-1)), encoded.dictionary.to_pylist())
+
+
+def release_memory() -> None:
+    """What reading has freed would otherwise stay beside the encoded rows."""
+    pa.default_memory_pool().release_unused()
+    return_freed_memory()
 
 
 def unique_names(source: str, columns: Sequence[tuple[str, Column]]) -> dict[str, Column]:
@@ -102,7 +109,10 @@ def _table(
             column = _column(values, folder)
         if isinstance(column, np.ndarray) and column.ndim == 1 and not options.keeps_text(name):
             column = narrowed(column)
+        if len(columns) % max(1, len(schema) // 8) == 0:
+            release_memory()
         columns.append((name.strip(), column))
+    release_memory()
     return typed(Table.of(unique_names(source.name, columns), source), options, folder)
 
 

@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedloom.data import numbers
-from fedloom.data.arrow import text_column, unique_names
+from fedloom.data.arrow import release_memory, text_column, unique_names
 from fedloom.data.cells import typed
-from fedloom.data.reading import Options
+from fedloom.data.reading import Options, is_id_name
 from fedloom.data.table import Array, Column, Source, Table
 from fedloom.errors import FedloomError
 
@@ -68,10 +68,16 @@ def read_grid(grid: Grid, options: Options) -> Table:
         raise FedloomError(f"{grid.name} has a header but no rows.")
     columns: list[tuple[str, Column]] = []
     for index, name in enumerate(grid.header):
+        if index % max(1, len(grid.header) // 8) == 0:
+            release_memory()  # the pieces of the columns joined so far
         parts = reader.parts.pop(index)
-        column = text_column(pa.chunked_array(parts)) if isinstance(parts[0], pa.Array) else np.concatenate(parts)
+        if not isinstance(parts[0], pa.Array):
+            column: Column = np.concatenate(parts)
+        else:
+            column = (_exact if is_id_name(name) else text_column)(pa.chunked_array(parts))
         if name or not isinstance(column, np.ndarray) or not np.isnan(column).all():
             columns.append((name or f"Unnamed: {index}", column))
+    release_memory()
     table = Table.of(unique_names(grid.name, columns), Source(grid.name, np.concatenate(reader.places)))
     return typed(table, options, grid.folder, reader.mark, grid.point_is_safe)
 
@@ -165,6 +171,13 @@ class _Reader:
         if values is None or _has_leading_zero(digits):
             return cells
         return numbers.narrowed(values)
+
+
+def _exact(cells: pa.ChunkedArray) -> Column:
+    """As text; or as integers where that loses nothing, since a million ids are far lighter so."""
+    if cells.null_count or not pc.all(pc.match_substring_regex(cells, r"^(0|[1-9]\d{0,17})$")).as_py():
+        return text_column(cells)
+    return np.concatenate([chunk.cast(pa.int64()) for chunk in cells.chunks])
 
 
 def is_note(cell: str) -> bool:

@@ -24,6 +24,7 @@ from fedloom.data.table import Array, Column, Dates, Pictures, Table, Text, misf
 
 _GLANCE = 200
 _FEW_VALUES = 12
+_UNTIDY = r"^$|^ | $|[^ !#-~]"
 _WRAPPED = re.compile(r'=?"(.*)"', re.DOTALL)  # Excel's ="007", and quotes that a space hid from the parser
 
 
@@ -35,7 +36,8 @@ def typed(
     texts: dict[str, _Cells] = {}
     for name, column in columns.items():
         if isinstance(column, Text) and not column.declared:
-            columns[name] = tidy = column.renamed(_tidy)
+            is_tidy = not numbers.matches(pa.array(column.names, pa.large_string()), _UNTIDY).any()
+            columns[name] = tidy = column if is_tidy else column.renamed(_tidy)
             if not options.keeps_text(name):
                 texts[name] = _Cells(table, name, tidy, options)
     marks: Counter[str] = Counter([mark] if mark else [])

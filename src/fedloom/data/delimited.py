@@ -26,7 +26,7 @@ log = logging.getLogger("fedloom")
 
 _DELIMITERS = "\t;|,"  # where two fit, the earlier is meant: commas also stand inside numbers and text
 _SAMPLE_CHARACTERS = 1 << 21
-_BLOCK_BYTES = 1 << 22
+_BLOCK_BYTES = 1 << 21
 _MOST_ODD_ROWS = 100_000
 
 

@@ -44,14 +44,9 @@ class Holding:
         return bool(_SHARD.search(self.path.name))
 
     def read(self, options: Options) -> list[Table]:
-        if tables := [file for file in self.files if _is_table(file)] if not self._is_images() else []:
-            return [_read_file(file, options) for file in tables]
-        if self._is_images():
+        if _mostly_images(self.files):
             return [folders.read_images(self.path if self.path.is_dir() else self.path.parent, self.files)]
-        return [_read_file(self.path, options)]
-
-    def _is_images(self) -> bool:
-        return sum(map(folders.is_image, self.files)) > sum(map(_is_table, self.files))
+        return [_read_file(file, options) for file in self.files]
 
 
 def find_holdings(key: str, patterns: Sequence[str]) -> list[Holding]:
@@ -60,7 +55,7 @@ def find_holdings(key: str, patterns: Sequence[str]) -> list[Holding]:
     holdings: list[Holding] = []
     for pattern in patterns:
         root, matches = _matches(key, Path(pattern))
-        if len(matches) > 1 and all(map(folders.is_image, matches)):
+        if len(matches) > 1 and _mostly_images(matches) and not any(map(Path.is_dir, matches)):
             holdings.append(Holding(root, matches))
         elif len(matches) > 1 and _are_class_folders(matches):
             holdings.append(
@@ -96,9 +91,11 @@ def split_named(path: Path) -> str | None:
     return found[0] if len(found) == 1 else None
 
 
-def files_digest(files: Sequence[Path]) -> str:
-    digest = hashlib.sha256()
-    for path in files:
+def files_digest(holdings: Sequence[Holding], images: Sequence[Path]) -> str:
+    # Folder names are labels, so moving an image is a change too.
+    layout = [[file.relative_to(h.path).parent.as_posix() for file in h.files] for h in holdings]
+    digest = hashlib.sha256(repr(layout).encode())
+    for path in (*(file for holding in holdings for file in holding.files), *images):
         if path.is_file():  # a missing image is reported, with its row, when it is decoded
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
@@ -121,45 +118,40 @@ def _matches(key: str, path: Path) -> tuple[Path, list[Path]]:
     ] or matches
 
 
+def _mostly_images(files: Sequence[Path]) -> bool:
+    # Text files do not count against them: some tools put one beside each image.
+    return sum(map(folders.is_image, files)) > sum(_is_table(file) and _suffix(file) != ".txt" for file in files)
+
+
 def _are_class_folders(matches: list[Path]) -> bool:
-    return len({m.parent for m in matches}) == 1 and all(
-        m.is_dir() and any(map(folders.is_image, m.iterdir())) and not any(c.is_dir() for c in m.iterdir())
-        for m in matches
-    )
+    if len({match.parent for match in matches}) > 1 or not all(map(Path.is_dir, matches)):
+        return False
+    contents = [list(match.iterdir()) for match in matches]
+    return all(_mostly_images(inside) and not any(map(Path.is_dir, inside)) for inside in contents)
 
 
 def _in_folder(key: str, folder: Path) -> list[Holding]:
     files = folders.files_under(folder)
-    if not (Holding(folder, files)._is_images() or any(map(_is_table, files))):
+    of_images = _mostly_images(files)
+    used = list(filter(folders.is_image if of_images else _is_table, files))
+    used = [file for file in used if _suffix(file) != ".txt"] or used  # beside other tables, a .txt file is a note
+    if not used:
         raise JobError(f"{key}: {folder} holds no table and no image.")
-    images = [file for file in files if folders.is_image(file)] if Holding(folder, files)._is_images() else []
-    used = (
-        images
-        or [file for file in files if _is_table(file) and file.suffix.lower() != ".txt"]
-        or list(filter(_is_table, files))
-    )
-    named = {part for file in used for part in file.relative_to(folder).parts[: -1 if images else None]}
-    if {"train", "test"} <= (splits := {split_named(Path(part)) for part in named}) or {
-        "train",
-        "validation",
-    } <= splits:
+    names = {part for file in used for part in file.relative_to(folder).parts[: -1 if of_images else None]}
+    splits = {split_named(Path(name)) for name in names} - {None}
+    if "train" in splits and len(splits) > 1:
         raise JobError(
             f"{key}: {folder} holds both training and held-out data. Name each under data.train and data.test."
         )
-    if images and not folders.holds_clients(folder, images):
+    if of_images and not folders.holds_clients(folder, used):
         return [Holding(folder, files)]
-    if not images and (stray := set(files) - set(used)):
-        log.warning(
-            f"{folder}: skipped {len(stray)} files that are not tables, such as {min(stray).relative_to(folder)}."
-        )
     members: dict[Path, list[Path]] = {}
-    for file in files if images else used:
-        members.setdefault(folder / file.relative_to(folder).parts[0], []).append(file)
-    return [
-        Holding(path, own)
-        for path, own in members.items()
-        if not images or (path.is_dir() and any(map(folders.is_image, own)))
-    ]
+    for file in used:
+        if (owner := folder / file.relative_to(folder).parts[0]).is_dir() or not of_images:
+            members.setdefault(owner, []).append(file)
+    if stray := set(files).difference(*members.values()):
+        log.warning(f"{folder}: skipped {len(stray)} files that are no client's data, such as {min(stray).name}.")
+    return [Holding(path, own) for path, own in members.items()]
 
 
 def _common_folder(paths: list[Path]) -> Path:

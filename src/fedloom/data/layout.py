@@ -1,5 +1,6 @@
 """Finds the header among the first rows of a sheet or text file, below any title."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -7,6 +8,8 @@ from dataclasses import dataclass
 
 from fedloom.data.limits import check_columns
 from fedloom.errors import FedloomError
+
+log = logging.getLogger("fedloom")
 
 SAMPLE_ROWS = 200
 _VALUE = re.compile(r"[(+\-$€£ ]*[.,]?\d[\d.,' :/\-+eETZ]*[%)€ ]*")  # a number or a date
@@ -42,6 +45,11 @@ def find_header(name: str, rows: Sequence[Row], header_row: int | None) -> Heade
             f"{name}: data.header_row = {header_row}, but the header must be in the first {len(rows)} rows."
         )
     index = _guess(name, rows, width) if header_row is None else header_row - 1
+    if header_row is None and (above := [row for row in rows[:index] if any(row)]):
+        log.warning(
+            f"{name}: row {index + 1} is taken as the header, and {next(filter(None, above[0]))[:40]!r} above it as a "
+            "title. If that is wrong, set data.header_row."
+        )
     names = list(rows[index])
     while len(names) > width and not names[-1]:
         names.pop()

@@ -143,9 +143,13 @@ def _guess_group(data: Data, table: Table, client_column: str | None) -> str | N
     ]
     repeated = {}
     for name in dict.fromkeys([data.id, *guessed] if data.id else guessed):
-        codes = table.text(name).codes
-        count = np.count_nonzero(np.bincount(codes[codes >= 0]))
-        if name != client_column and _FEWEST_GROUPS <= count < (codes >= 0).sum():
+        column = table.columns[name]
+        if isinstance(column, np.ndarray) and column.ndim == 1:
+            ids = np.sort(column[column == column])
+        else:
+            ids = np.sort((codes := table.text(name).codes)[codes >= 0])
+        count = 1 + np.count_nonzero(ids[1:] != ids[:-1])
+        if name != client_column and _FEWEST_GROUPS <= count < len(ids):
             repeated[name] = (name == data.id, bool(re.search(PEOPLE, column_key(name))), count)
     return max(repeated, key=repeated.__getitem__, default=None)
 

@@ -1,9 +1,9 @@
 """Rows from wherever a job or a caller points: files, a hub name, or objects in memory."""
 
 import dataclasses
-import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ HOLDER = "(holder)"  # a column that names each row's file or folder, where ther
 @dataclass(frozen=True)
 class Loaded:
     table: Table
-    digest: str
+    digest: Callable[[], str]  # identifies the content; slow, and only a run needs it
     files: frozenset[Path] = frozenset()
     are_clients: bool = False  # the holders look like owners, not like pieces of one export
 
@@ -31,22 +31,21 @@ def load_files(key: str, patterns: Sequence[str], options: Options) -> Loaded:
         from fedloom.data.arrow import read_hub
 
         split = key.rpartition(".")[2]
-        return Loaded(*read_hub(patterns[0], split if split in ("test", "validation") else "train", options))
+        table, fingerprint = read_hub(patterns[0], split if split in ("test", "validation") else "train", options)
+        return Loaded(_joined({"": [table]}), lambda: fingerprint)
     holdings = find_holdings(key, patterns)
     table = _joined(dict(zip(client_names(holdings), (holding.read(options) for holding in holdings), strict=True)))
-    files = [file for holding in holdings for file in holding.files]
-    listed = [c for c in table.columns.values() if isinstance(c, Pictures) and isinstance(c.files[0], Path)]
-    images = [file for column in listed for file in column.files if isinstance(file, Path)]
-    # Folder names are labels, so moving an image is a change too.
-    layout = [file.relative_to(h.path).parent.as_posix() for h in holdings for file in h.files if file != h.path]
-    digest = hashlib.sha256(f"{files_digest(list(dict.fromkeys(files + images)))}{layout}".encode()).hexdigest()
-    return Loaded(table, digest, frozenset(files), len(holdings) > 1 and not any(h.is_shard for h in holdings))
+    files = frozenset(file for holding in holdings for file in holding.files)
+    listed = [column.files for column in table.columns.values() if isinstance(column, Pictures)]
+    images = [file for column in listed for file in column if isinstance(file, Path) and file not in files]
+    are_clients = len(holdings) > 1 and not any(holding.is_shard for holding in holdings)
+    return Loaded(table, partial(files_digest, holdings, images), files, are_clients)
 
 
 def load_objects(name: str, data: Any, options: Options) -> Loaded:
     tables = from_memory(data, name, options)
     table = _joined({holder: [table] for holder, table in tables.items()})
-    return Loaded(table, table_digest(table), are_clients=list(tables) != [""])
+    return Loaded(table, partial(table_digest, table), are_clients=list(tables) != [""])
 
 
 def _joined(holders: dict[str, list[Table]]) -> Table:

@@ -119,7 +119,14 @@ def _build_model(loaded: LoadedJob, parts: Parts, task: Task, rows: int) -> tupl
 def _recipe(job: Job, parts: Parts) -> Recipe:
     train = job.train
     assert train.optimizer and train.batch_size and train.augment and train.lr is not None
-    rule = StepRule(train.optimizer, train.lr, train.momentum or 0.0, train.nesterov, train.weight_decay or 0.0)
+    rule = StepRule(
+        train.optimizer,
+        train.lr,
+        train.momentum or 0.0,
+        train.nesterov,
+        train.weight_decay or 0.0,
+        train.clip_gradient or 0.0,
+    )
     return Recipe(rule, train.batch_size, train.epochs, train.steps, train.augment, parts.loss, parts.step)
 
 

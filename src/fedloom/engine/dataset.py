@@ -3,12 +3,14 @@
 import dataclasses
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from fedloom.aggregation.total import add_up
+from fedloom.allocator import return_freed_memory
 from fedloom.data.images import pixels, usual_shape
 from fedloom.data.reading import Options
 from fedloom.data.table import Dates, Table, Text
@@ -32,10 +34,14 @@ class Dataset:
     division: Division
     task: Task
     examples: dict[str, Examples]  # by the name of the table
+    digests: dict[str, str] = field(default_factory=dict)  # of the content, by the job's key
 
 
 def load_dataset(parts: Parts, given: Given) -> Dataset:
-    return encode(parts, *divide(parts, given))
+    with ThreadPoolExecutor(1) as pool:  # hashing the files uses a core that splitting and encoding leave idle
+        digests: dict[str, Future[str]] = {}
+        divided = divide(parts, given, lambda key, source: digests.update({key: pool.submit(source.digest)}))
+        return dataclasses.replace(encode(parts, *divided), digests={key: own.result() for key, own in digests.items()})
 
 
 def encode(parts: Parts, division: Division, tables: dict[str, Table]) -> Dataset:
@@ -59,6 +65,7 @@ def encode(parts: Parts, division: Division, tables: dict[str, Table]) -> Datase
         _survey(train), data.label, list(train.numbers(data.label).shape[1:]), bool(data.scale)
     )
     task = Task(data.task, features, target)
+    return_freed_memory()
     examples = {
         name: task.encode(table, labelled=name != "unlabeled") for name, table in (tables | {"train": train}).items()
     }

@@ -1,4 +1,4 @@
-"""Defaults that depend on the data, the model and the algorithm.
+"""Defaults that depend on the data, the model and the algorithm. docs/job.md explains them.
 
 None depends on `rounds`, so a run that is continued to more rounds is the same run.
 """
@@ -7,22 +7,30 @@ import math
 from typing import Any
 
 from fedloom.algorithms.base import Algorithm
-from fedloom.job.schema import Data, Job
+from fedloom.job.schema import Data, Job, Train
 from fedloom.job.settings import Part
 from fedloom.tasks.features import ImageFeatures
 from fedloom.tasks.task import Task
+from fedloom.training.optimizer import StepRule
 
-_WORK = 4e12  # multiply-adds of the forward passes in a default run: a minute or two on two cores
-_MOST_EPOCHS = 40
-_MOST_EXAMPLES = 4_000_000
+_WORK = 3.2e12  # multiply-adds in the forward passes of a default run: about a minute on two cores
+_SMALL_TABLE = 4000
+_STEPS = 5
 
 
 def stops_early(job: Job) -> bool:
     return job.stop.target is not None or job.stop.patience is not None
 
 
+def algorithm(job: Job) -> Part:
+    """Momentum on the server closes most of the gap to pooled training, but would multiply a rate set by hand."""
+    if _is_by_hand(job.train) or job.train.momentum or job.train.nesterov:
+        return Part(name="fedavg")
+    return Part.model_validate({"name": "fedavgm", "beta": 0.8, "nesterov": True})
+
+
 def client_count(data: Data, rows: int) -> int:
-    return min(rows, max(2, min(4 if data.task == "image-classification" else 10, rows // 100)))
+    return max(2, min(4 if data.task == "image-classification" else 10, rows // 100))
 
 
 def per_round(clients: int) -> int:
@@ -35,34 +43,64 @@ def longest_image_side(model: Part | None, own: bool) -> int:
 
 def model(task: Task, rows: int) -> dict[str, Any]:
     shape = task.features.shape
-    if task.name != "image-classification" or len(shape) != 3 or min(shape[1:]) < 6:
-        return {"name": "mlp", "hidden": [128, 128]}
-    return {"name": "resnet8"}
+    if task.name == "image-classification" and len(shape) == 3 and min(shape[1:]) >= 6:
+        return {"name": "resnet8"}
+    if rows > _SMALL_TABLE:
+        return {"name": "mlp", "hidden": [128, 128], "dropout": 0.1}
+    return {"name": "mlp", "hidden": [256], "dropout": 0.1 if task.name == "tabular-regression" else 0.5}
 
 
-def training(job: Job, task: Task, algorithm: Algorithm, rows: int, products: int) -> Job:
+def training(job: Job, task: Task, method: Algorithm, rows: int, products: int) -> Job:
     """Fills in [train], `rounds` and `eval_every`. `products` are the model's multiply-adds for one row."""
     train, clients, cohort = job.train, job.clients.count or 1, job.clients.per_round or 1
-    images, features = task.name == "image-classification", task.features
-    if train.optimizer or train.lr is not None:  # whoever names an optimiser or its rate means the plain one
-        train = train.filled(momentum=0.9 if train.nesterov else 0.0, weight_decay=0.0, schedule="constant")
-    if not train.steps and (train.optimizer or train.lr is not None or train.batch_size):
+    images, regression = task.name == "image-classification", task.name == "tabular-regression"
+    if not train.steps and (_is_by_hand(train) or train.batch_size):
         train = train.filled(epochs=1)
-    train = algorithm.training_defaults(train).filled(optimizer="sgd", momentum=0.9)
-    photographs = isinstance(features, ImageFeatures) and features.shape[0] == 3 and min(features.shape[1:]) >= 24
+    if _is_by_hand(train):  # whoever names an optimiser or its rate means the plain one
+        train = train.filled(momentum=0.9 * train.nesterov, weight_decay=0.0, clip_gradient=0.0, schedule="constant")
+        train = train.filled(batch_size=32)
     train = train.filled(
-        batch_size=32,
-        lr=1e-3 if train.optimizer != "sgd" else 0.05,
-        weight_decay=5e-4,
-        augment="crop-flip" if photographs else "none",
-        steps=None if train.epochs else 10,
+        optimizer="sgd",
+        steps=None if train.epochs else _STEPS,
+        batch_size=16 if images and cohort > 8 else 32,
+        momentum=0.9 if train.nesterov else method.client_momentum,
+        weight_decay=5e-4 if images else min(0.05, float(f"{(7 if regression else 4) / rows:.2g}")),
+        clip_gradient=2.0,
     )
     assert train.batch_size
-    size = rows / clients
-    in_a_round = cohort * (train.steps * min(train.batch_size, size) if train.steps else (train.epochs or 1) * size)
-    budget = min(_MOST_EPOCHS * rows, _MOST_EXAMPLES, _WORK / max(1, products))
-    planned = max(20, min(500, math.ceil(budget / in_a_round)))
+    batch = min(train.batch_size, rows / clients)
+    steps = train.steps or (train.epochs or 1) * math.ceil(rows / clients / train.batch_size)
+    wanted = min(2500, max(200, 40 * rows / (cohort * batch))) if images else min(5000, max(600, rows))
+    affordable = _WORK / (1 if images else 3) / max(1, products) / (cohort * batch)  # tables train in fp32
+    planned = max(20, math.ceil(min(wanted, affordable) / steps))
     if train.schedule is None:
         train = train.filled(schedule="cosine", decay_rounds=planned)
+    train = train.filled(
+        lr=_rate(job, task, train, method, steps * (cohort if method.pools_rows else 1)),
+        augment=_augmentation(task, epochs=planned * steps * cohort * batch / rows),
+    )
     job = job.model_copy(update={"train": train}).filled(rounds=planned)
-    return job.filled(eval_every=max(1, (job.rounds or planned) // (5 if images else 10)))
+    return job.filled(eval_every=math.ceil((job.rounds or planned) / (5 if images else 10)))
+
+
+def _is_by_hand(train: Train) -> bool:
+    return train.optimizer is not None or train.lr is not None
+
+
+def _rate(job: Job, task: Task, train: Train, method: Algorithm, steps: int) -> float:
+    """Chosen so that a gradient moves the model equally far, whatever momentum repeats it at client and server."""
+    if train.optimizer != "sgd":
+        return 1e-3
+    name = job.model.name if job.model else ""
+    robust = name.startswith("resnet") or (name in ("mlp", "linear") and task.name != "image-classification")
+    reach = (1.25 if robust and train.clip_gradient else 0.25) / (3 if task.name == "tabular-regression" else 1)
+    repeats = StepRule("sgd", 1, train.momentum or 0, train.nesterov).effective_steps(steps) / steps
+    return float(f"{reach / max(4, repeats * method.server_gain()):.2g}")
+
+
+def _augmentation(task: Task, epochs: float) -> str:
+    """Crops pay only in a long run. Grey and tiny images are often symbols, which a mirror would change."""
+    features = task.features
+    if not (isinstance(features, ImageFeatures) and features.shape[0] == 3 and min(features.shape[1:]) >= 24):
+        return "none"
+    return "crop-flip" if epochs >= 15 else "flip"

@@ -31,7 +31,7 @@ def identity(plan: Plan) -> dict[str, Any]:
     for key in CODE_KEYS:  # files are known by their content, so a project may move
         if plugins.is_reference(settings.get(key, "")):
             settings[key] = Path(settings[key]).name
-    contents = plan.dataset.division.digests | plan.parts.code
+    contents = plan.dataset.digests | plan.parts.code
     if plan.parts.model is not None:
         contents["model's starting weights"] = tensors_digest(plan.work.module.state_dict())
     return json.loads(json.dumps({"settings": settings, "contents": contents}, default=repr))

@@ -14,6 +14,7 @@ from fedloom.aggregation.stages import Clip, Stage
 from fedloom.algorithms.base import Algorithm
 from fedloom.algorithms.catalog import ALGORITHMS
 from fedloom.data.partitions import PARTITIONS, Partition
+from fedloom.engine import defaults
 from fedloom.errors import FedloomError
 from fedloom.job.loading import LoadedJob, choose
 from fedloom.job.schema import Job
@@ -48,7 +49,8 @@ class Parts:
 
 
 def choose_parts(loaded: LoadedJob, given: Given) -> Parts:
-    job = loaded.job
+    job = loaded.job.filled(algorithm=defaults.algorithm(loaded.job) if given.algorithm is None else Part(name=""))
+    assert job.algorithm
     code: dict[str, str] = {}
 
     def own(key: str, passed: Any, reference: str | None) -> Any:
@@ -66,7 +68,9 @@ def choose_parts(loaded: LoadedJob, given: Given) -> Parts:
     def plugged(part: Part | None) -> str | None:
         return part.name if part and plugins.is_reference(part.name) else None
 
-    algorithm, algorithm_part = _algorithm(loaded, own("algorithm", given.algorithm, plugged(job.algorithm)))
+    algorithm, algorithm_part = _algorithm(
+        loaded, job.algorithm, own("algorithm", given.algorithm, plugged(job.algorithm))
+    )
     model = own("model", given.model, plugged(job.model))
     if model is None and job.model is not None and job.model.name != "auto":
         loaded.configure("model", job.model, choose("model.name", job.model.name, MODELS))
@@ -96,8 +100,7 @@ def described(name: str, settings: Settings) -> Part:
     return Part(name=name, **settings.model_dump(exclude_none=True))
 
 
-def _algorithm(loaded: LoadedJob, own: Any) -> tuple[Algorithm, Part]:
-    part = loaded.job.algorithm
+def _algorithm(loaded: LoadedJob, part: Part, own: Any) -> tuple[Algorithm, Part]:
     if isinstance(own, Algorithm):
         return own, described(f"python:{type(own).__name__}", own)
     if own is None and part.name in RULES:
@@ -112,6 +115,7 @@ def _algorithm(loaded: LoadedJob, own: Any) -> tuple[Algorithm, Part]:
 
 def _check_pairings(parts: Parts) -> None:
     job, algorithm = parts.job, parts.algorithm
+    assert job.algorithm
     name, rule = job.algorithm.name, job.aggregation.rule.name
     if parts.loss and parts.step:
         raise JobError("give a loss or a step, not both: a step computes its own loss.")

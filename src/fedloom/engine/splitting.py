@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,15 +38,18 @@ class Division:
     client_names: list[str] | None  # where the data gives names that are safe to show
     test_owners: Array | None  # each test row's client or -1, where the data says
     unlabeled_owners: Array | None
-    digests: dict[str, str]
 
 
-def divide(parts: Parts, given: Given) -> tuple[Division, dict[str, Table]]:
+def divide(
+    parts: Parts, given: Given, on_read: Callable[[str, Loaded], object] = lambda key, source: None
+) -> tuple[Division, dict[str, Table]]:
     """The tables are train, and those of test, validation, server and unlabeled that have rows."""
     job = parts.job
     client_column = parts.partition.column if isinstance(parts.partition, ByColumn) else None
     data, sources, options = _read(job, given, client_column, keep_order=parts.model is not None)
     tables = {name: source.table for name, source in sources.items()}
+    for name, source in sources.items():
+        on_read("server.labeled" if name == "server" else f"data.{name}", source)
     assert data.label and data.input
     as_given = parts.model is not None and given.train is not None and _is_plain_array(tables["train"], data.input)
     data = data.filled(scale=not as_given, split_seed=job.seed)
@@ -84,8 +88,7 @@ def divide(parts: Parts, given: Given) -> tuple[Division, dict[str, Table]]:
     )
     if test_owners is not None and test_owners.max() < 0:
         test_owners = None
-    digests = {("server.labeled" if k == "server" else f"data.{k}"): source.digest for k, source in sources.items()}
-    return Division(data, clients, classes, population, strata, names, test_owners, unlabeled_owners, digests), tables
+    return Division(data, clients, classes, population, strata, names, test_owners, unlabeled_owners), tables
 
 
 def text_columns(data: Data, client_column: str | None) -> frozenset[str]:

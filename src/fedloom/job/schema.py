@@ -78,6 +78,7 @@ class Train(Settings):
     momentum: Fraction | None = None
     nesterov: bool = False
     weight_decay: NonNegative | None = None
+    clip_gradient: NonNegative | None = None
     schedule: Literal["constant", "cosine"] | None = None
     decay_rounds: Count | None = None
     augment: Literal["none", "crop", "flip", "crop-flip"] | None = None
@@ -132,7 +133,7 @@ class Job(Settings):
     clients: Clients = Clients()
     model: Part | None = None
     train: Train = Train()
-    algorithm: Part = Part(name="fedavg")
+    algorithm: Part | None = None
     aggregation: Aggregation = Aggregation()
     stop: Stop = Stop()
     runtime: Runtime = Runtime()

@@ -12,10 +12,10 @@ import torch
 
 from fedloom.aggregation.total import Total
 from fedloom.algorithms.base import Split
+from fedloom.allocator import keeping_freed_memory
 from fedloom.runtimes.calls import Answer, Call, Replies
 from fedloom.runtimes.host import Host, Scoring, Steps, Workload
 from fedloom.runtimes.placement import assign, form_groups
-from fedloom.runtimes.process import keeping_freed_memory
 from fedloom.runtimes.workers import Workers
 from fedloom.tasks.targets import Sums
 from fedloom.training.learner import Learner

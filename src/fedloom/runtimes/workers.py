@@ -20,10 +20,10 @@ import numpy as np
 import torch
 
 from fedloom import codec
+from fedloom.allocator import keeping_freed_memory
 from fedloom.errors import FedloomError
 from fedloom.messages import Record
 from fedloom.runtimes.host import Host, Workload
-from fedloom.runtimes.process import keeping_freed_memory
 
 _LENGTH = struct.Struct("<Q")
 _SOCKET_BUFFER = 4 << 20

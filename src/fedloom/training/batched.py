@@ -33,12 +33,10 @@ def train_together(learner: Learner, model: SplitModel, lessons: Sequence[Lesson
 
 def factorable_weights(model: SplitModel, network: Network, recipe: Recipe, rows_seen: int) -> list[str]:
     """The head's weights for which a history of that many rows is less to go through than the weight itself."""
-    shapes = {
-        layer.weight: network.parameters[layer.weight].shape for layer in model.head if isinstance(layer, LinearLayer)
-    }
-    return [
-        name for name, shape in shapes.items() if recipe.rule.name == "sgd" and rows_seen * sum(shape) < shape.numel()
-    ]
+    if recipe.rule.name != "sgd" or recipe.rule.clip:  # the step is not linear in the gradients
+        return []
+    shapes = {x.weight: network.parameters[x.weight].shape for x in model.head if isinstance(x, LinearLayer)}
+    return [name for name, shape in shapes.items() if rows_seen * sum(shape) < shape.numel()]
 
 
 class _StackedProduct(torch.autograd.Function):
@@ -86,13 +84,9 @@ class _Group:
             for name, start in self.starts.items()
             if name not in self.factored
         }
-        self.optimizer = Optimizer(
-            self.recipe.rule,
-            [*self.dense.values(), *([self.coefficients.values] if self.factored else [])],
-            [*(shift_by_name[name] for name in self.dense), *([self.coefficients.shift()] if self.factored else [])]
-            if shifts
-            else None,
-        )
+        stepped = [*self.dense.values(), *([self.coefficients.values] if self.factored else [])]
+        shifted = [*(shift_by_name[name] for name in self.dense), self.coefficients.shift()] if shifts else None
+        self.optimizer = Optimizer(self.recipe.rule, stepped, shifted and shifted[: len(stepped)], stacked=True)
         self.stem_names = (
             [name for name, _ in model.stem.named_parameters() if name in self.dense] if model.stem else []
         )

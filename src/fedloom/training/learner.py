@@ -50,7 +50,7 @@ class Learner:
         module = self.model(lesson.weights)
         tensors = list(network.parameters.values())
         shifts = None if lesson.shift is None else list(network.split(lesson.shift).values())
-        optimizer = Optimizer(recipe.rule, tensors, shifts)
+        optimizer = Optimizer(recipe.rule, tensors, shifts, stacked=False)
         batches = self.schedule(lesson)
         losses = []
         for rows in batches:

@@ -23,6 +23,7 @@ class StepRule:
     momentum: float = 0.0
     nesterov: bool = False
     weight_decay: float = 0.0
+    clip: float = 0.0  # the largest norm of the loss's gradient; 0 for any
     pull: float = 0.0  # adds pull * (w - w_start) to each gradient
 
     def effective_steps(self, steps: int) -> float:
@@ -33,9 +34,11 @@ class StepRule:
 
 
 class Optimizer:
-    def __init__(self, rule: StepRule, tensors: Sequence[Tensor], shifts: Sequence[Tensor] | None = None) -> None:
-        """`shifts` are added to the gradients at every step."""
-        self._rule = rule
+    def __init__(
+        self, rule: StepRule, tensors: Sequence[Tensor], shifts: Sequence[Tensor] | None, stacked: bool
+    ) -> None:
+        """`shifts` are added to the gradients at every step. If `stacked`, the first dimension is the client."""
+        self._rule, self._stacked = rule, stacked
         self._steps = 0
         self._state = {"values": [tensor.detach() for tensor in tensors]}
         if rule.pull:
@@ -60,6 +63,8 @@ class Optimizer:
             state = {name: [tensors[index] for index in used] for name, tensors in state.items()}
         values = state["values"]
         self._steps += 1
+        if rule.clip:
+            gradients = self._clipped(gradients)
         if "shifts" in state:
             gradients = torch._foreach_add(list(gradients), state["shifts"])
         if rule.pull:
@@ -74,6 +79,14 @@ class Optimizer:
             self._sgd(values, list(gradients), state.get("first"))
         else:
             self._adam(values, list(gradients), state["first"], state["second"])
+
+    def _clipped(self, gradients: Sequence[Tensor]) -> list[Tensor]:
+        count = len(gradients[0]) if self._stacked else 1
+        norms = torch.stack([torch.linalg.vector_norm(gradient.reshape(count, -1), dim=1) for gradient in gradients])
+        factors = (self._rule.clip / (torch.linalg.vector_norm(norms, dim=0) + 1e-6)).clamp(max=1)
+        return [
+            gradient * factors.view([count] * (gradient.ndim > 0) + [1] * (gradient.ndim - 1)) for gradient in gradients
+        ]
 
     def _sgd(self, values: list[Tensor], gradients: list[Tensor], velocities: list[Tensor] | None) -> None:
         rule = self._rule

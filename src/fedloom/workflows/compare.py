@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedloom.engine import stopping
+from fedloom.engine import defaults, stopping
 from fedloom.engine.execute import DatasetCache, execute
 from fedloom.engine.parts import Given, choose_parts
 from fedloom.errors import DivergedError, FedloomError
-from fedloom.job.loading import LoadedJob, load_job, naming_job
+from fedloom.job.loading import LoadedJob, dotted, load_job, naming_job
 from fedloom.job.schema import Job
-from fedloom.job.settings import JobError
+from fedloom.job.settings import JobError, Part
 from fedloom.progress import Display
 from fedloom.runs.folder import RunFolder
 from fedloom.workflows.entries import Entry, Settings, combinations, described, entries_of, folder_name, full_key
@@ -66,7 +66,9 @@ class _Runner:
         # Which algorithm takes a parameter is known only for each entry.
         self._parameters = {key: value for key, value in overrides.items() if _is_parameter(key)}
         self._common = {key: value for key, value in overrides.items() if key not in self._parameters}
-        self._job = job = load_job(source, self._common).job
+        job = load_job(source, self._common).job
+        by_hand = any(key in ("train.lr", "train.optimizer") for key in sweep)
+        self._job = job = job.filled(algorithm=Part(name="fedavg") if by_hand else defaults.algorithm(job))
         entries = entries_of(job, names)
         sweep = {full_key(job, key): values for key, values in sweep.items()}
         for key in {"seed", "algorithm", "algorithm.name"} & sweep.keys():
@@ -103,12 +105,8 @@ class _Runner:
             self._common["data.validation_fraction"] = job.data.validation_fraction or 0.1
 
     def _loaded(self, cell: _Cell, choice: Settings, seed: int) -> LoadedJob:
-        own = cell.entry.settings["algorithm"]
-        shared = {
-            key: value
-            for key, value in self._parameters.items()
-            if key.partition(".")[2] not in own or own == self._job.algorithm.model_dump()
-        }
+        fixed = dict(dotted(self._job.compare.get(cell.entry.name, {})))
+        shared = {key: value for key, value in self._parameters.items() if key not in fixed}
         loaded = load_job(
             self._source, self._common | cell.entry.settings | shared | cell.point | choice | {"seed": seed}
         )

@@ -27,6 +27,7 @@ class Entry:
 
 def entries_of(job: Job, names: Sequence[str] | None) -> list[Entry]:
     """Each name is a table under [compare], or an algorithm. By default: the job's own, between the two bounds."""
+    assert job.algorithm
     if names is None:
         names = list(dict.fromkeys(["local", *(job.compare or [job.algorithm.name]), "centralized"]))
     if not names or len(set(names)) < len(names):
@@ -78,7 +79,7 @@ def _entry(job: Job, name: str, label: str) -> Entry:
         raise JobError(f'compare.{name}.grid should be a table, such as {{ "train.lr" = [0.01, 0.1] }}.')
     algorithm = table.pop("algorithm", {})
     algorithm = {"name": algorithm} if isinstance(algorithm, str) else {"name": name} | algorithm
-    if algorithm["name"] == job.algorithm.name:  # only then do the job's own parameters belong to it
+    if job.algorithm and algorithm["name"] == job.algorithm.name:  # only then do the job's own parameters belong to it
         algorithm = job.algorithm.model_dump() | algorithm
     settings = {"algorithm": algorithm} | dict(dotted(table))
     for key in (*settings, *dict(dotted(grid))):

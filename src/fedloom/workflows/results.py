@@ -84,7 +84,9 @@ class Row:
         return Spread.of(summary["test"].get(metric) for summary in self.summaries)
 
     def client_score(self, client: int, metric: str) -> Spread | None:
-        own: list[Any] = [next((c for c in s["details"].get("clients", []) if c["client"] == client), {}) for s in self.summaries]
+        own: list[Any] = [
+            next((c for c in s["details"].get("clients", []) if c["client"] == client), {}) for s in self.summaries
+        ]
         return Spread.of(entry.get("scores", {}).get(metric) for entry in own)
 
     def mean_of(self, *keys: str) -> float | None:
