@@ -43,10 +43,8 @@ def show_comparison(comparison: "Comparison", out: Path) -> None:
         *comparison.table([name for name in comparison.metrics if name in (comparison.metric, "auc")]), last_wraps=True
     )
     for rows in comparison.points:
-        if (clients := comparison.client_table(rows)) and (gains := clients["gains"]):
-            where = "".join(f" at {key}={value}" for key, value in rows[0].point.items())
-            winners = sum(gain > 0 for gain in gains)
-            print(f"{clients['against']} beats training alone for {winners} of {len(gains)} clients{where}.")
+        if (clients := comparison.client_table(rows)) and clients["verdict"]:
+            print(*(f"At {key}={value}:" for key, value in rows[0].point.items()), clients["verdict"])
             if len(comparison.points) == 1 and len(clients["lines"]) <= _MOST_LINES and clients["own_rows"]:
                 lines = [
                     [c["name"], str(c["test_rows"]), *(str(s or "-") for s in c["scores"])] for c in clients["lines"]

@@ -166,9 +166,10 @@ class Table:
         """The rows taken, as a table of their own."""
         return Table.of(dict(self.columns), Source(self.name, range(len(self))))
 
-    def slices(self, values: int) -> Iterator[Table]:
-        """The table in pieces of about this many values."""
-        size = max(4096, values // len(self.columns))
+    def slices(self, values: int, width: int | None = None) -> Iterator[Table]:
+        """The table in pieces of about this many values, at `width` values a row if that is not the table's own."""
+        width = width or sum(getattr(column, "size", 1) for column in self.take(slice(1)).columns.values())
+        size = max(values // width, min(4096, 16 * len(self.columns)))  # each column of a piece has a fixed cost
         return (self.take(slice(start, start + size)) for start in range(0, len(self), size))
 
     def replacing(self, name: str, column: Column) -> Table:

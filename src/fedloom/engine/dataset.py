@@ -26,7 +26,7 @@ from fedloom.tasks.task import Examples, Task
 
 log = logging.getLogger("fedloom")
 
-_SURVEY_VALUES = 1 << 22
+_SURVEY_VALUES = 1 << 20
 
 
 @dataclass(frozen=True)

@@ -197,7 +197,7 @@ class Rounds:
 
     def _diverged(self, symptom: str) -> DivergedError:
         self._save(self._good)
-        kept = f" The checkpoint of round {self._good.round} is kept." if self._folder.is_kept else ""
+        kept = f" The checkpoint of round {self._good.round} is kept." if self._saved.round else ""
         rates = "train.lr" + (" or algorithm.lr" if hasattr(self._algorithm, "lr") else "")
         return DivergedError(
             f"Training diverged in round {self._progress.round}: {symptom}.{kept} "

@@ -35,8 +35,10 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise FedloomError(f"{self.path} is a file. Give --out a folder.")
         ours = (self._job, self._metrics, self._summary, self.model, self.report)
-        for path in [] if self._identity.exists() else [p for p in ours if p.exists()]:
-            raise FedloomError(f"{path} exists, but {self.path} holds no run that can resume. Choose another --out.")
+        if not self._identity.exists() and (found := [path for path in ours if path.exists()]):
+            raise FedloomError(
+                f"{found[0]} exists, but {self.path} holds no run that can resume. Choose another --out."
+            )
         if self._lock.exists():
             with self.locked():
                 pass

@@ -86,8 +86,10 @@ def _merged(answers: Iterator[Answer], summed: bool) -> Answer:
         left_out |= answer.left_out
         wrote_state += answer.wrote_state
         bytes_up += answer.bytes_up
-        singles += [] if summed else answer.replies
-        for replies in answer.replies if summed else []:
+        if not summed:
+            singles += answer.replies
+            continue
+        for replies in answer.replies:
             total, clients = sums.setdefault(replies.form, (Total(), []))
             total.merge(replies.content)
             clients += replies.clients

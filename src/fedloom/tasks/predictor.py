@@ -1,5 +1,6 @@
 """A trained network together with its run's preprocessing."""
 
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -87,7 +88,7 @@ class Predictor(nn.Module):
     def outputs(self, table: Table) -> Tensor:
         features, device = self.task.features, next(self.network.parameters()).device
         results = []
-        for piece in table.slices(_SLICE_VALUES * len(table.columns) // max(1, torch.Size(features.shape).numel())):
+        for piece in table.slices(_SLICE_VALUES, math.prod(features.shape)):
             encoded = features.encode(piece)
             size = max(2, _BATCH_VALUES // encoded[0].size)
             for start in range(0, len(encoded), size):

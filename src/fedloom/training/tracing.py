@@ -5,11 +5,13 @@ everything before it, and may hold any layer.
 """
 
 import copy
+import random
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
@@ -111,10 +113,6 @@ def _python_state(model: nn.Module) -> str:
 
 
 def _random_state() -> Any:
-    import random
-
-    import numpy as np
-
     legacy: Any = np.random.get_state()
     return random.getstate(), legacy[1].tobytes(), legacy[2], torch.get_rng_state().numpy().tobytes()
 

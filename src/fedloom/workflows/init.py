@@ -24,10 +24,10 @@ from fedloom.tasks.features import ImageFeatures, TableFeatures
 
 _SHOWN = 8
 _HINTS = """
-# Everything else has a default that suits this data. Some keys to try, with --set or here:
-#   clients.partition = { name = "dirichlet", alpha = 0.3 }   clients that differ in their classes
-#   algorithm.name = "fedprox"                                or scaffold, fedopt, fednova, ...
-#   stop.patience = 10                                        stop once validation scores stall
+# Everything else has a default that suits this data. To try others, add to `fedloom run`:
+#   --set algorithm=fedprox              or fedavg, scaffold, fedopt, fednova
+#   --set clients.partition=dirichlet    simulated clients that differ in their classes
+#   --set stop.patience=10               stop once validation scores stall
 """
 
 

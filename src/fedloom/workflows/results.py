@@ -185,11 +185,16 @@ class Comparison:
             alone, federated = (next(iter(by_role[role]), None) for role in ("alone", "federated"))
             gain = sign * (federated.mean - alone.mean) if alone and federated else None
             lines.append(entry | {"scores": scores, "gain": gain})
+        gains = np.array([line["gain"] for line in lines if line["gain"] is not None]).round(9)
+        verdict = len(gains) and (
+            f"{next(row.name for row in ordered if row.role == 'federated')} beats training alone for "
+            f"{(gains > 0).sum()} of {len(gains)} clients, ties for {(gains == 0).sum()} and loses for "
+            f"{(gains < 0).sum()}, by test {self.metric}."
+        )
         return {
             "columns": [row.name if row.role == "federated" else row.role for row in ordered],
-            "against": next((row.name for row in ordered if row.role == "federated"), None),
             "lines": lines,
-            "gains": [line["gain"] for line in lines if line["gain"] is not None],
+            "verdict": verdict,
             "own_rows": any(line["own_rows"] for line in lines),
         }
 
