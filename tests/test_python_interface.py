@@ -1,3 +1,4 @@
+import functools
 import random
 
 import numpy as np
@@ -117,6 +118,7 @@ def test_labels_keep_their_index_under_an_own_model():
         ({"model": lambda depth: small()}, "missing a required argument: 'depth'"),
         ({"loss": lambda outputs, targets: outputs}, "should return one number"),
         ({"train": (blobs()[0], blobs()[1][:9])}, "x has 240, y has 9"),
+        ({"train": (blobs()[0], np.eye(3)[blobs()[1]])}, "look one-hot"),
         ({"train": blobs()[0]}, "should be a pair"),
         ({"train": DataLoader(TensorDataset(torch.ones(3)))}, "Pass its .dataset"),
     ],
@@ -124,3 +126,27 @@ def test_labels_keep_their_index_under_an_own_model():
 def test_mistakes_get_a_clear_message(arguments, message):
     with pytest.raises(fedloom.FedloomError, match=message):
         run(JOB, **{"train": blobs()} | arguments)
+
+
+def weighted(value):
+    return {"loss": nn.CrossEntropyLoss(weight=torch.tensor([1.0, 1, value]))}
+
+
+def capturing(value):
+    return {"step": lambda model, x, y: functional.cross_entropy(model(x * value), y)}
+
+
+def partial(value):
+    return {"loss": functools.partial(functional.cross_entropy, label_smoothing=value / 10)}
+
+
+def layered(value):
+    return {"model": lambda: nn.Sequential(nn.Linear(6, 3), [nn.ReLU, nn.Tanh][value - 1]())}
+
+
+@pytest.mark.parametrize("own", [weighted, capturing, partial, layered])
+def test_a_resume_notices_a_changed_value_inside_own_code(own, tmp_path):
+    for rounds in (2, 3):
+        assert run({"rounds": rounds}, train=blobs(), out=tmp_path, **own(1)).summary["rounds"] == rounds
+    with pytest.raises(fedloom.FedloomError, match="changed since the checkpoint"):
+        run({"rounds": 3}, train=blobs(), out=tmp_path, **own(2))

@@ -112,3 +112,14 @@ def test_pixels_on_another_scale_are_refused():
     images, labels = np.random.default_rng(0).integers(256, size=(20, 6, 6), dtype=np.uint8), np.arange(20) % 2
     with pytest.raises(FedloomError, match="Scale them alike"):
         run(JOB, train=(images, labels), test=(images / 255, labels))
+
+
+def test_faint_sixteen_bit_images_keep_their_detail(tmp_path):
+    rng = np.random.default_rng(0)
+    for number in range(40):
+        (folder := tmp_path / "scans" / str(number % 2)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(100, size=(8, 8), dtype=np.uint16) + number % 2 * 100).save(
+            folder / f"{number}.png"
+        )
+    result = run(JOB | {"rounds": 20}, train=tmp_path / "scans")
+    assert result.summary["test"]["accuracy"] == 1 and set(result.predict(tmp_path / "scans" / "1")) == {1}

@@ -277,3 +277,21 @@ def test_a_hugging_face_data_set(tmp_path, clean, monkeypatch):
     assert run(JOB, train=name, test=name).summary["rows"] == {"train": 120, "test": 30}
     with pytest.raises(FedloomError, match="Cannot load"):
         run(JOB, train=f"{name}@nothing")
+
+
+@pytest.mark.parametrize("footer", ["Total (n=9),45,90", "All patients,45,90", ",45,90", "Mean,5,10\nSD,2.7,5.5"])
+def test_a_summary_row_is_not_data(tmp_path, footer, caplog):
+    (tmp_path / "t.csv").write_text("sex,age,y\n" + "".join(f"m,{n},{2 * n}\n" for n in range(1, 10)) + footer)
+    assert read(tmp_path / "t.csv").numbers("age").tolist() == list(range(1, 10)) and "skipped" in caplog.text
+
+
+def test_a_table_of_words_without_a_header_is_noticed(tmp_path):
+    (tmp_path / "t.csv").write_text("red,big,yes\nblue,big,no\nred,small,no\nblue,small,yes\n" * 9)
+    with pytest.raises(FedloomError, match="no header"):
+        read(tmp_path / "t.csv")
+    assert len(read(tmp_path / "t.csv", header_row=0)) == 36
+
+
+def test_measurements_below_a_limit_do_not_turn_a_column_into_names(tmp_path):
+    with pytest.raises(FedloomError, match="'<5' in column 'a' is not a number"):
+        column_of(tmp_path, ["<5"] * 50 + [str(7 + n % 10) for n in range(70)]).numbers("a")

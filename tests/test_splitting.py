@@ -120,3 +120,49 @@ def test_the_task_is_guessed_from_the_label(labels, task):
     division, _ = divided(pd.DataFrame({"x": np.sin(np.arange(300)), "y": labels}))
     assert division.data.task == task
     assert division.classes is None or len(division.classes.names) == len(set(labels))
+
+
+def two_sites(folder, column, first, second):
+    for name, values, seed in (("a", first, 0), ("b", second, 1)):
+        patients(seed=seed).assign(**{column: values * (120 // len(values))}).to_csv(
+            folder / f"{name}.csv", index=False
+        )
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        (["70 kg", "80 kg"], ["140 lb"], r"b\.csv, row \d+: column 'extra' is in lb here, but in kg"),
+        (["55 %", "60 %"], [55, 60], "is in bare numbers here, but in %"),
+        (["007", "120"], [7, 120], r"b\.csv has 7 in column 'extra' where another file has 007"),
+    ],
+)
+def test_sites_that_write_a_column_differently_are_refused(tmp_path, first, second, message):
+    with pytest.raises(FedloomError, match=message):
+        run({"rounds": 1}, train=two_sites(tmp_path, "extra", first, second))
+
+
+def test_other_scales_and_spellings_are_pointed_out(tmp_path, caplog):
+    assert (
+        run({"rounds": 1}, train=two_sites(tmp_path, "extra", ["55%", "60%"], [0.55, 0.6]))
+        and "extra" not in caplog.text
+    )
+    run({"rounds": 1}, train=two_sites(tmp_path, "extra", [1.2, 1.7], [1200, 1700]))
+    assert "Check its unit and its decimal mark" in caplog.text
+    run({"rounds": 1}, train=two_sites(tmp_path, "outcome", ["ill", "fit"], ["i", "f"]))
+    assert "No label of a occurs in any other file" in caplog.text
+    summary = run({"rounds": 1}, train=two_sites(tmp_path, "outcome", [True, False], [1, 0])).summary
+    assert len(summary["details"]["classes"]) == 2
+
+
+def test_long_repeated_numbers_are_people():
+    frame = patients().assign(insured=np.random.default_rng(0).integers(4e9, 9e9, 30).repeat(4))
+    division, _ = divided(frame)
+    assert division.data.group == "insured" and "insured" not in division.data.input
+
+
+def test_codes_that_look_like_one_number_stay_apart(tmp_path):
+    patients().assign(outcome=["250.0", "250.00", "250.1", "250.10"] * 30).to_csv(tmp_path / "t.csv", index=False)
+    summary = run({"rounds": 1, "data.task": "tabular-classification"}, train=tmp_path / "t.csv").summary
+    assert len(summary["details"]["classes"]) == 4

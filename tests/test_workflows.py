@@ -210,3 +210,13 @@ def test_tensorboard_gets_each_round(job_file, tmp_path):
         history = run({"tensorboard": True, "rounds": rounds}, job=job_file, out=tmp_path / "run").history
     events = EventAccumulator(str(tmp_path / "run" / "tensorboard")).Reload().Scalars("test/accuracy")
     assert [(e.step, e.value) for e in events] == [(x["round"], pytest.approx(x["test"]["accuracy"])) for x in history]
+
+
+def test_rows_written_another_way_are_matched_or_pointed_out(caplog):
+    frame = patients().assign(share=["30%", "60%"] * 60)
+    model = run({"rounds": 5}, train=frame).model
+    assert (model.probabilities(frame.astype({"smoker": int})) == model.probabilities(frame)).all()
+    model.predict(frame.assign(city="Cologne", weight=frame["weight"] * 1000))
+    assert "most values of 'city'" in caplog.text and "row 0: column 'weight' is far outside" in caplog.text
+    with pytest.raises(fedloom.FedloomError, match="'share' is in bare numbers here"):
+        model.predict(frame.assign(share=30))

@@ -23,6 +23,10 @@ class DivergedError(FedloomError):
     """Training left the range of finite, useful numbers."""
 
 
+def is_library_file(path: str) -> bool:
+    return path.startswith(_LIBRARY_FOLDERS)
+
+
 def suggest(word: str, known: Iterable[str], kind: str = "choices") -> str:
     """A sentence that offers the nearest known word, or else lists them."""
     words = list(known)
@@ -50,7 +54,7 @@ def blaming_user_code(passing: type[Exception] = FedloomError) -> Iterator[None]
     except (FedloomError, passing):
         raise
     except Exception as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_LIBRARY_FOLDERS)]
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if not is_library_file(f.filename)]
         if not frames:
             raise
         place = frames[-1]

@@ -1,5 +1,7 @@
 """Users' own code, named in a job as `FILE.py:NAME`."""
 
+import contextlib
+import functools
 import hashlib
 import inspect
 import sys
@@ -7,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from fedloom.errors import FedloomError, blaming_user_code, suggest
+from fedloom.errors import FedloomError, blaming_user_code, is_library_file, suggest
 
 MODULE_PREFIX = "fedloom_plugin_"
 
@@ -33,15 +35,39 @@ def file_digest(reference: str) -> str:
 
 
 def code_digest(thing: object) -> str:
-    """Identifies a function, class or callable object passed from Python, so that a resume can tell it changed."""
-    code: Any = thing if inspect.isclass(thing) or inspect.isroutine(thing) else type(thing)
+    """Identifies code passed from Python, with the values that it captures, so that a resume can tell it changed."""
+    return hashlib.sha256(_portrait(thing, depth=4).encode()).hexdigest()
+
+
+def _portrait(thing: Any, depth: int) -> str:
+    """Lists and sets are left out: they tend to be logs that the code itself fills."""
+    if thing is None or isinstance(thing, bool | int | float | str | bytes):
+        return repr(thing)
+    if hasattr(thing, "tolist") and hasattr(thing, "shape") and not inspect.isclass(thing):
+        return repr(thing.reshape(-1)[:1000].tolist())
+    if not depth or isinstance(thing, list | set | ModuleType):
+        return ""
+    if isinstance(thing, functools.partial):
+        thing = thing.func, thing.args, thing.keywords
+    if isinstance(thing, tuple | dict):
+        items = thing.items() if isinstance(thing, dict) else enumerate(thing)
+        return repr([(_portrait(key, 1), _portrait(value, depth - 1)) for key, value in items])
+    if not (inspect.isclass(thing) or inspect.isroutine(thing)):
+        return _portrait(type(thing), depth) + _portrait(getattr(thing, "__dict__", None), depth)
     try:
-        text = inspect.getsource(code)
+        if is_library_file(inspect.getfile(thing)):
+            return thing.__qualname__
+        text = inspect.getsource(thing)
     except (OSError, TypeError):  # typed at a prompt, or built in
-        compiled = getattr(code, "__code__", None)
-        constants = [c for c in getattr(compiled, "co_consts", ()) if not inspect.iscode(c)]
-        text = f"{code.__qualname__} {getattr(compiled, 'co_code', b'')!r} {constants}"
-    return hashlib.sha256(text.encode()).hexdigest()
+        code = getattr(thing, "__code__", None)
+        constants = [c for c in getattr(code, "co_consts", ()) if not inspect.iscode(c)]
+        text = f"{thing.__qualname__} {getattr(code, 'co_code', b'')!r} {constants}"
+    for function in filter(inspect.isfunction, vars(thing).values() if inspect.isclass(thing) else [thing]):
+        with contextlib.suppress(ValueError):  # a name that is not bound yet
+            captured = inspect.getclosurevars(function)
+            values = {name: v for name, v in {**captured.nonlocals, **captured.globals}.items() if v is not thing}
+            text += _portrait(dict(sorted(values.items())) | {"": function.__defaults__}, depth)
+    return text
 
 
 def _import(path: Path, with_neighbours: bool) -> ModuleType:

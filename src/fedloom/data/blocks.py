@@ -1,5 +1,6 @@
 """From blocks of text cells to a table. Plain numbers are converted as they stream past; `cells` does the rest."""
 
+import dataclasses
 import logging
 import re
 from collections import Counter, deque
@@ -21,7 +22,7 @@ from fedloom.errors import FedloomError
 
 log = logging.getLogger("fedloom")
 
-_TOTAL = re.compile(r"(?i)((grand|sub) ?)?(totals?|sum|summe|gesamt|average|mean):?")
+_TOTAL = re.compile(r"(?i)((grand|sub) ?)?(totals?|sum|summe|gesamt|average|mean|median|sd|std|stdev)( ?[(:].*)?")
 _FOOTER_ROWS = 8
 _SAMPLE_CELLS = 20_000
 
@@ -79,7 +80,23 @@ def read_grid(grid: Grid, options: Options) -> Table:
             columns.append((name or f"Unnamed: {index}", column))
     release_memory()
     table = Table.of(unique_names(grid.name, columns), Source(grid.name, np.concatenate(reader.places)))
-    return typed(table, options, grid.folder, reader.mark, grid.point_is_safe)
+    table = typed(table, options, grid.folder, reader.mark, grid.point_is_safe)
+    return _without_sums(table) if grid.is_sheet else table
+
+
+def _without_sums(table: Table) -> Table:
+    """Drops a last row that holds its columns' sums, whatever it calls itself."""
+    columns = [c for c in table.columns.values() if isinstance(c, np.ndarray) and c[-1] == c[-1] and c[-1]]
+    # Among counts that are mostly zero, a row may equal the sum of the rest by chance.
+    sums = sum(
+        bool(np.isclose(np.nansum(c[:-1], dtype=float), c[-1], rtol=1e-4) and np.count_nonzero(c[:-1]) > 4)
+        for c in columns
+    )
+    if 2 * sums <= len(columns):
+        return table
+    source = table.sources[0]
+    log.warning(f"{source.place(-1)}: skipped, since it holds the sums of the rows above.")
+    return Table.of(table.take(slice(-1)).columns, dataclasses.replace(source, places=source.places[:-1]))
 
 
 class _Reader:

@@ -20,7 +20,7 @@ import pyarrow.compute as pc
 from fedloom.data import dates, numbers
 from fedloom.data.images import IMAGE_SUFFIXES
 from fedloom.data.reading import Options
-from fedloom.data.table import Array, Column, Dates, Pictures, Table, Text, misfit
+from fedloom.data.table import Array, Column, Dates, Pictures, Table, Text, column_key, misfit
 
 _GLANCE = 200
 _FEW_VALUES = 12
@@ -57,12 +57,14 @@ def typed(
             columns[name] = cells.as_dates(cells.dated, file_order)
         elif cells.mostly(np.array([name.lower().endswith(IMAGE_SUFFIXES) for name in cells.text.names])):
             columns[name] = _pictures(cells.text, Path(settings.image_folder or folder or "."))
-    return dataclasses.replace(table, columns=columns)
+    units = {column_key(name): cells.unit for name, cells in texts.items() if cells.unit}
+    return Table.of(columns, dataclasses.replace(table.sources[0], units=units))
 
 
 class _Cells:
     def __init__(self, table: Table, name: str, text: Text, options: Options) -> None:
         self._table, self._name, self.text = table, name, text
+        self.unit = ""
         self._cells = pa.array(text.names, pa.string())
         gaps = pc.is_in(pc.utf8_lower(self._cells), pa.array(options.number_gaps)).to_numpy(zero_copy_only=False)
         self.counts = np.bincount(text.codes[text.codes >= 0], minlength=len(text.names)) * ~gaps
@@ -78,7 +80,10 @@ class _Cells:
             return None  # a code, such as 007
         found = numbers.Candidates.of(self._cells)
         readable = (found.fits["."] | found.fits[","]) & (self.counts > 0)
-        few = np.count_nonzero(self.counts) <= _FEW_VALUES
+        few = (
+            np.count_nonzero(self.counts) <= _FEW_VALUES
+            and 10 * self.counts[self.counts < 10].sum() < self.counts.sum()
+        )
         if few and 10 * self.counts[~readable].sum() >= self.counts.sum() >= 100:
             return None  # too common for a slip: grades such as 2, 3, 4 and 5more
         words = {unit for unit in found.units[readable] if unit.isalpha()}
@@ -108,6 +113,7 @@ class _Cells:
         for unit in set(found.units[readable]):
             units[unit] = int(self.counts[readable & (found.units == unit)].sum())
         unit = "%" if units["%"] > units[""] else max(units.keys() - {"", "%"}, key=lambda u: (units[u], u), default="")
+        self.unit = unit
         readable &= (found.units == unit) | ((found.units == "") & (unit != "%"))
         return self._misfit(readable, "number") or numbers.narrowed(self._by_row(found.values(mark or ".", readable)))
 

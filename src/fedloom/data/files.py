@@ -141,7 +141,7 @@ def _in_folder(key: str, folder: Path) -> list[Holding]:
     splits = {split_named(Path(name)) for name in names} - {None}
     if "train" in splits and len(splits) > 1:
         raise JobError(
-            f"{key}: {folder} holds both training and held-out data. Name each under data.train and data.test."
+            f"{key}: {folder} holds both training and held-out data. Name each apart, as in */train and */test."
         )
     if of_images and not folders.holds_clients(folder, used):
         return [Holding(folder, files)]

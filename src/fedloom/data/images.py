@@ -30,8 +30,8 @@ def usual_shape(table: Table, name: str, longest_side: int) -> list[int]:
         _, height, width, channels = _channels_last(table, name).shape
         return [channels, height, width]
     sizes, coloured = Counter[tuple[int, int]](), False
-    for row in np.linspace(0, len(column) - 1, min(len(column), _SAMPLE)).astype(int):
-        with _opened(table, column, int(row)) as image:
+    for row in _sample(column, _SAMPLE):
+        with _opened(table, column, row) as image:
             turned = image.getexif().get(0x0112, 1) > 4 if "exif" in image.info else False
             sizes[image.size if turned else image.size[::-1]] += 1
             coloured = coloured or image.mode not in _GREY_MODES
@@ -42,8 +42,24 @@ def usual_shape(table: Table, name: str, longest_side: int) -> list[int]:
     return [3 if coloured else 1, max(1, round(height * factor)), max(1, round(width * factor))]
 
 
-def pixels(table: Table, name: str, shape: Sequence[int]) -> Array:
-    """The images in `shape` (channels, height, width)."""
+def is_faint(table: Table, name: str) -> bool:
+    """Whether the files have 16 bits and use only the low ones, as scanners and microscopes do."""
+    column = table.column(name)
+    if not isinstance(column, Pictures):
+        return False
+    for row in _sample(column, 30):
+        with _opened(table, column, row) as image:
+            if not image.mode.startswith("I") or np.asarray(image).max() >= 1 << 14:
+                return False
+    return True
+
+
+def _sample(column: Pictures, count: int) -> list[int]:
+    return np.linspace(0, len(column) - 1, min(len(column), count)).astype(int).tolist()
+
+
+def pixels(table: Table, name: str, shape: Sequence[int], deep: bool = False) -> Array:
+    """The images in `shape` (channels, height, width). Files become bytes or, if `deep`, floats on the same scale."""
     channels, height, width = shape
     column = table.column(name)
     if isinstance(column, Pictures):
@@ -51,7 +67,9 @@ def pixels(table: Table, name: str, shape: Sequence[int]) -> Array:
             raise FedloomError(
                 f"{table.name}: the decoded images pass the limit of {MOST_BYTES >> 30} GB. Lower data.image_size."
             )
-        return _decode_all(table, column, np.empty((len(column), height, width, channels), np.uint8))
+        return _decode_all(
+            table, column, np.empty((len(column), height, width, channels), np.float32 if deep else np.uint8)
+        )
     array = _channels_last(table, name)
     if array.shape[1:] != (height, width, channels):
         raise FedloomError(
@@ -76,7 +94,7 @@ def _decode_all(table: Table, column: Pictures, decoded: Array) -> Array:
     def decode(row: int) -> int:
         with _opened(table, column, row) as image:
             area = image.width * image.height
-            decoded[row] = _converted(image, *decoded.shape[1:])
+            decoded[row] = _converted(image, decoded.dtype != np.uint8, *decoded.shape[1:])
         return area
 
     if decode(0) < _THREADED_PIXELS:
@@ -112,13 +130,16 @@ def _opened(table: Table, column: Pictures, row: int) -> Iterator[Any]:
         raise table.error_at(row, f"{which} cannot be read ({reason}). Replace or remove it.") from None
 
 
-def _converted(image: Any, height: int, width: int, channels: int) -> Array:
+def _converted(image: Any, deep: bool, height: int, width: int, channels: int) -> Array:
     from PIL import Image, ImageOps
 
     if min(image.size) >= 4 * (side := max(height, width)):
         image.draft(None, (2 * side, 2 * side))  # JPEG can skip most of its work
     if "exif" in image.info:
         image = ImageOps.exif_transpose(image)
+    if deep and image.mode.startswith("I"):
+        floats = Image.fromarray(np.asarray(image, np.float32) / 256)
+        return np.asarray(floats.resize((width, height), Image.Resampling.BILINEAR))[..., None]
     if image.mode.startswith("I"):  # 16 bits, which converting would clip at 255
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     elif image.mode == "F" and image.getextrema()[1] <= 1:

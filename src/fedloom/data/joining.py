@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from fedloom.data.reading import is_id_name
 from fedloom.data.table import Column, Dates, Pictures, Table, Text, Unusable, column_key
+from fedloom.data.units import warn_of_other_scales
 from fedloom.errors import FedloomError
 
 
@@ -43,6 +45,8 @@ def _join(name: str, tables: Sequence[Table]) -> Column:
                 f"Column {name!r} holds {_described(parts[0])} in {tables[0].name} "
                 f"but {_described(table.column(name))} in {table.name}. Make them alike."
             )
+    if arrays[0].ndim == 1 and not is_id_name(name):
+        warn_of_other_scales(tables, name)
     return np.concatenate(arrays)
 
 
@@ -56,6 +60,13 @@ def _join_text(name: str, tables: Sequence[Table], parts: list[Any]) -> Text:
         except FedloomError as error:
             problem = str(error)
     names = list(dict.fromkeys(name for text in texts for name in text.names))
+    padded = {code.lstrip("0"): code for code in names if code.isdecimal() and code.startswith("0")}
+    for table, part, text in zip(tables, parts, texts, strict=True):
+        if not isinstance(part, Text) and (bare := next((code for code in text.names if code in padded), None)):
+            problem = problem or (
+                f"{table.name} has {bare} in column {name!r} where another file has {padded[bare]}. If a spreadsheet "
+                "dropped the zeros, restore them; if these are different codes, list the column in data.categorical."
+            )
     return Text(np.concatenate([text.positions_in(names) for text in texts]), names, texts[0].declared, problem)
 
 
@@ -64,4 +75,6 @@ def _is_empty(column: Column) -> bool:
 
 
 def _described(column: Any) -> str:
-    return "dates" if isinstance(column, Dates) else f"{column.dtype} rows of shape {column.shape[1:]}"
+    if isinstance(column, Dates) or column.ndim == 1:
+        return "dates" if isinstance(column, Dates) else "numbers"
+    return f"{column.dtype} rows of shape {column.shape[1:]}"

@@ -92,6 +92,10 @@ def _guess(name: str, rows: Sequence[Row], width: int) -> int:
     )
     above = [index for index in filled[:50] if start is None or index < start]
     wide = [index for index in above if 2 * names(index) > len(used) or names(index) >= max(2, len(used) - 1)]
+    if wide and not valued:  # in a table of words, values recur and a header's names do not
+        others = [index for index in filled if rows[index] != rows[wide[0]]]
+        if all(any(cell(index, column) == cell(wide[0], column) for index in others) for column in used):
+            wide, start = [], wide[0]
     if wide:
         # Equal candidates: one that follows an empty row is the header, below a block of facts; else the first is.
         best = max(map(names, wide))

@@ -18,7 +18,9 @@ def is_id_name(name: str) -> bool:
     spaced = re.sub(r"(?<=[a-z])(?=I[dD]$)", " ", name.strip()).casefold()
     return bool(
         _ID_WORDS.search(spaced)
-        or re.fullmatch(rf"({PEOPLE}|record|sample|case)(id|no\.?|nr|number)", column_key(name))
+        or re.fullmatch(
+            rf"({PEOPLE}|record|sample|case|pat|nhs|encounter|policy)(id|no\.?|nr|num|number)", column_key(name)
+        )
     )
 
 

@@ -16,9 +16,10 @@ from fedloom.job.settings import JobError
 
 log = logging.getLogger("fedloom")
 
-_LABEL_NAMES = ("label", "labels", "y", "target", "class", "finelabel", "outcome")
+LABEL_NAMES = ("label", "labels", "y", "target", "class", "finelabel", "outcome")
 _PLACES = "site|hospital|clinic|cent(er|re)|client|branch|institution|facility"
 _NOT_PEOPLE = re.compile(rf"{_PLACES}|store|region|type|category|class|unnamed|index|idx|row")
+_TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _FEW_CLASSES = 20
 _FEWEST_GROUPS = 5
 
@@ -65,19 +66,21 @@ def assign_roles(data: Data, table: Table, partition_column: str | None, keep_or
         if len(images) != 1:
             raise JobError(f"{table.name} has {len(images)} image columns. Name one in data.input, or set data.task.")
         inputs = images
-    group = _guess_group(data, table, client_column) if data.group is None else data.group
+    group = _guess_group(data, table, label, client_column) if data.group is None else data.group
     return data.model_copy(update={"label": label, "input": inputs, "task": task, "group": group})
 
 
 def is_id(table: Table, name: str) -> bool:
-    """By its name, or because it numbers the rows."""
+    """By its name, because it numbers the rows, or because it holds long numbers of one length."""
     column = table.columns[name]
     if is_id_name(name):
         return not isinstance(column, Pictures)
     if not isinstance(column, np.ndarray) or column.ndim > 1 or len(column) < 30 or column.dtype == bool:
         return False
-    if not (column[:30] == column[:30].round()).all() or len(np.unique(column[:30])) < 15:
+    if not (column[:30] == column[:30].round()).all() or len(np.unique(column[:300])) < 15:
         return False
+    if column.min() >= 1e8 and len(str(int(column.min()))) == len(str(int(min(column.max(), 1e30)))):
+        return not re.search(r"(?i)time|date|epoch|created|updated|_at$|^ts$", name)
     in_order = (np.diff(column) == 1).mean() > 0.9
     return bool(in_order or (np.ptp(column) == len(column) - 1 and len(np.unique(column)) == len(column)))
 
@@ -119,27 +122,32 @@ def _with_clean_labels(table: Table, label: str, options: Options, classes: list
 
 def loosely(name: str) -> str:
     """Equal for spellings of one name that differ in letter case, in character width, or by a closing full stop."""
-    return _whole(unicodedata.normalize("NFKC", name).casefold().removesuffix(".") or name)
+    plain = _whole(unicodedata.normalize("NFKC", name).casefold().removesuffix(".") or name)
+    return _TRUTH.get(plain, plain)
 
 
 def _whole(name: str) -> str:
     """1.0 as 1: pandas writes whole numbers so once a column has a gap."""
-    return found[1] if name.endswith("0") and (found := re.fullmatch(r"(-?\d+)[.,]00?", name)) else name
+    return found[1] if name.endswith("0") and (found := re.fullmatch(r"(-?\d+)[.,]0", name)) else name
 
 
 def guess_label(table: Table) -> str:
-    found = [LABEL] if LABEL in table.columns else [name for name in table.columns if column_key(name) in _LABEL_NAMES]
+    found = [LABEL] if LABEL in table.columns else [name for name in table.columns if column_key(name) in LABEL_NAMES]
     if len(found) == 1:
         return found[0]
     columns = ", ".join((found or [name for name in table.columns if name != HOLDER])[:30])
     raise UnknownLabel(f"cannot tell which column of {table.name} is the label. Set data.label to one of: {columns}.")
 
 
-def _guess_group(data: Data, table: Table, client_column: str | None) -> str | None:
+def _guess_group(data: Data, table: Table, label: str, client_column: str | None) -> str | None:
     guessed = [
         n
         for n in table.columns
-        if is_id_name(n) and not _NOT_PEOPLE.search(column_key(n)) and not holds_images(table, n)
+        if n not in (data.input or [])
+        and n != label
+        and is_id(table, n)
+        and not _NOT_PEOPLE.search(column_key(n))
+        and not holds_images(table, n)
     ]
     repeated = {}
     for name in dict.fromkeys([data.id, *guessed] if data.id else guessed):
@@ -149,7 +157,11 @@ def _guess_group(data: Data, table: Table, client_column: str | None) -> str | N
         else:
             ids = np.sort((codes := table.text(name).codes)[codes >= 0])
         count = 1 + np.count_nonzero(ids[1:] != ids[:-1])
-        if name != client_column and _FEWEST_GROUPS <= count < len(ids):
+        if (
+            name != client_column
+            and (is_id_name(name) or name == data.id or ids[0] >= 1e8)
+            and _FEWEST_GROUPS <= count < len(ids)
+        ):
             repeated[name] = (name == data.id, bool(re.search(PEOPLE, column_key(name))), count)
     return max(repeated, key=repeated.__getitem__, default=None)
 
@@ -171,6 +183,8 @@ def _is_quantity(table: Table, label: str, has_images: bool) -> bool:
         return column.problem is not None and len(column.names) > _FEW_CLASSES
     values = table.numbers(label)
     if values.size != len(values):
+        if np.isin(values, (0, 1)).all() and (values.sum(axis=-1) == 1).all():
+            raise JobError('the labels look one-hot. Pass labels.argmax(1), or set data.task = "tabular-regression".')
         return True
     distinct = np.unique(values[np.isfinite(values)]).astype(np.float64)
     if (distinct != distinct.round()).any():

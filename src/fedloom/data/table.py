@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -109,6 +109,7 @@ Column = Array | Text | Dates | Pictures | Unusable
 class Source:
     name: str
     places: Array | range  # each row's number as a spreadsheet or editor shows it, or its file's name
+    units: Mapping[str, str] = field(default_factory=dict)  # written beside the numbers, by the column's key
 
     def place(self, row: int) -> str:
         place = self.places[row]

@@ -11,9 +11,10 @@ import numpy as np
 
 from fedloom.aggregation.total import add_up
 from fedloom.allocator import return_freed_memory
-from fedloom.data.images import pixels, usual_shape
+from fedloom.data.images import is_faint, pixels, usual_shape
 from fedloom.data.reading import Options
 from fedloom.data.table import Dates, Table, Text
+from fedloom.data.units import unit_of
 from fedloom.engine import defaults
 from fedloom.engine.parts import Given, Parts
 from fedloom.engine.splitting import Division, divide
@@ -52,12 +53,17 @@ def encode(parts: Parts, division: Division, tables: dict[str, Table]) -> Datase
     features: Features
     if not data.scale and isinstance(column, np.ndarray) and column.ndim > 1 and column.dtype != np.uint8:
         features = RawFeatures(first, list(column.shape[1:]))
+        if (bad := ~np.isfinite(column).reshape(len(column), -1).all(axis=1)).any():
+            log.warning(
+                f"{train.error_at(int(bad.argmax()), 'the input holds NaN or infinity')}; the model gets it so."
+            )
     elif data.task == "image-classification":
         shape = usual_shape(train, first, defaults.longest_image_side(parts.job.model, own=parts.model is not None))
         shape = [shape[0], *(data.image_size or shape[1:])]
         data = data.filled(image_size=shape[1:])
-        train = train.replacing(first, images := pixels(train, first, shape))  # decoded once
-        features = ImageFeatures.learn(_survey(train), first, images, bool(data.scale))
+        deep = is_faint(train, first)
+        train = train.replacing(first, images := pixels(train, first, shape, deep))  # decoded once
+        features = ImageFeatures.learn(_survey(train), first, images, bool(data.scale), deep)
     else:
         features = _table_features(data, train)
     assert data.label and data.task
@@ -83,7 +89,12 @@ def _table_features(data: Data, table: Table) -> TableFeatures:
     numbers = [name for name in data.input if name not in categories]
     dates = [name for name in numbers if isinstance(glance[name], Dates)]
     features = TableFeatures.learn(
-        _survey(table), numbers, dates, categories, Options(data).category_gaps, bool(data.scale)
+        _survey(table),
+        {name: unit_of(table, name) for name in numbers},
+        dates,
+        categories,
+        Options(data).category_gaps,
+        bool(data.scale),
     )
     if unused := [name for name in categories if name not in {category.name for category in features.categories}]:
         log.warning(f"Not used, since no value occurs {COMMON} times in the training rows: {', '.join(unused)}.")

@@ -54,7 +54,7 @@ class Health(Record):
         if before - after > max(1e-3 * abs(before), 1.5 * noise) or self.baseline - after > 0.1 * abs(self.baseline):
             return None
         return (
-            f"The training loss has not fallen in {len(losses)} rounds (from {self.baseline:.4g} to {losses[-1]:.4g}). "
+            f"The training loss has not fallen in {len(losses)} rounds (it stays near {after:.3g}). "
             "Try another train.lr, and check that the labels fit the inputs."
         )
 

@@ -1,6 +1,8 @@
 """What makes two runs the same run, so that one may resume the other."""
 
+import hashlib
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from fedloom.engine.assembly import Plan
 from fedloom.job.loading import CODE_KEYS, DATA_KEYS, dotted
 from fedloom.runs.export import tensors_digest
 
+_BUILT = "the model's layers or starting weights"
 # These change how long a run goes on, or where it runs, but not what a round computes.
 _FREE_KEYS = (
     *DATA_KEYS,
@@ -33,7 +36,8 @@ def identity(plan: Plan) -> dict[str, Any]:
             settings[key] = Path(settings[key]).name
     contents = plan.dataset.digests | plan.parts.code
     if plan.parts.model is not None:
-        contents["model's starting weights"] = tensors_digest(plan.work.module.state_dict())
+        layers = re.sub(r" at 0x\w+", "", repr(plan.work.module)).encode()
+        contents[_BUILT] = tensors_digest(plan.work.module.state_dict()) + hashlib.sha256(layers).hexdigest()
     return json.loads(json.dumps({"settings": settings, "contents": contents}, default=repr))
 
 
@@ -41,7 +45,7 @@ def difference(stored: dict[str, Any], current: dict[str, Any], job: dict[str, A
     """The first difference, in words. Changed files come first, since they move defaults too."""
     named = dict(dotted(job))
     before, now = stored["contents"], current["contents"]
-    changed = [key for key in before if key in now and before[key] != now[key] and key != "model's starting weights"]
+    changed = [key for key in before if key in now and before[key] != now[key] and key != _BUILT]
     for key in changed:
         source = named.get(key) or named.get(f"{key}.name") or ""
         names = ", ".join(source) if isinstance(source, list) else source

@@ -65,6 +65,8 @@ def divide(
 
     train = tables["train"]
     strata = _strata(train, data, classes)
+    if classes:
+        _warn_of_unshared_classes(train, strata)
     names = test_owners = unlabeled_owners = None
     unlabeled = tables.get("unlabeled")
     if isinstance(partition, Dealt):
@@ -93,7 +95,8 @@ def divide(
 
 def text_columns(data: Data, client_column: str | None) -> frozenset[str]:
     is_class = data.classes is not None or data.task in ("image-classification", "tabular-classification")
-    names = (data.id, data.group, client_column, *(data.categorical or []), data.label if is_class else None)
+    labels = ([data.label] if data.label else roles.LABEL_NAMES) if is_class else []
+    names = (data.id, data.group, client_column, *(data.categorical or []), *labels)
     return frozenset(column_key(name) for name in names if name)
 
 
@@ -168,10 +171,11 @@ def _classes(data: Data, table: Table, by_value: bool) -> Classes:
         names = text.names if text.declared else natural_order(list(text.counts()))
         if by_value and all(name.isdecimal() for name in names) and int(names[-1]) < MOST_CLASSES:
             names = [str(value) for value in range(int(names[-1]) + 1)]
-        # Single letters aside, a label in two letter cases is one label typed twice.
+        # Single letters aside, two spellings of a label are one class.
         spellings: dict[str, str] = {}
         for name in [] if text.declared else names:
-            if len(name) > 2 and (first := spellings.setdefault(roles.loosely(name), name)) != name:
+            first = spellings.setdefault(roles.loosely(name), name)
+            if first != name and max(len(name), len(first)) > 2:
                 log.warning(f"{table.name}: the labels {first!r} and {name!r} are taken as one class.")
                 names = [kept for kept in names if kept != name]
     if not 2 <= len(names) <= MOST_CLASSES:
@@ -206,6 +210,16 @@ def _warn_of_shared_groups(data: Data, tables: dict[str, Table]) -> None:
                     f"{len(shared):,} values of {group!r} are in both the training and the {name} files. "
                     "If they are the same people, the scores will be too good."
                 )
+
+
+def _warn_of_unshared_classes(table: Table, strata: Array) -> None:
+    holders = table.text(HOLDER)
+    if 1 < len(holders.names) <= _MOST_NAMED_CLIENTS:
+        own = [set(strata[holders.codes == index].tolist()) for index in range(len(holders.names))]
+        for index, name in enumerate(holders.names):
+            if len(own[index]) > 1 and not any(own[index] & other for other in own[:index] + own[index + 1 :]):
+                log.warning(f"No label of {name} occurs in any other file. Check that the files spell them alike.")
+                return
 
 
 def _hold_out(

@@ -51,7 +51,7 @@ def export_model(folder: Path, module: nn.Module, task: Task, model: Part, data:
         "outputs": task.target.outputs,
         "task": dataclasses.asdict(task),
         "reading": lasting_reading(data),
-        "id": data.id,
+        "id": data.id or data.group or None,
     }
     with writing(folder):
         folder.mkdir(exist_ok=True)

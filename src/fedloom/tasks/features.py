@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -13,11 +14,13 @@ from torch import Tensor
 from fedloom.data.images import pixels
 from fedloom.data.roles import holds_images, loosely
 from fedloom.data.table import Array, Table, natural_order
+from fedloom.data.units import check_unit
 from fedloom.errors import FedloomError
 from fedloom.tasks import statistics
 from fedloom.tasks.statistics import Survey, categories
 
 _SLICE_VALUES = 1 << 20
+_FAR_DEVIATIONS = 50
 
 
 @dataclass(frozen=True)
@@ -29,20 +32,21 @@ class ImageFeatures:
     mean: list[float]
     std: list[float]
     from_bytes: bool
+    deep: bool  # files are decoded to floats, since 8 bits would lose most of what they hold
     kind: Literal["image"] = "image"
 
     @classmethod
-    def learn(cls, survey: Survey, column: str, sample: Array, scale: bool) -> ImageFeatures:
+    def learn(cls, survey: Survey, column: str, sample: Array, scale: bool, deep: bool) -> ImageFeatures:
         _, height, width, channels = sample.shape
-        mean, std = np.zeros(channels), np.full(channels, 255.0 if sample.dtype == np.uint8 else 1.0)
+        mean, std = np.zeros(channels), np.full(channels, 255.0 if deep or sample.dtype == np.uint8 else 1.0)
         if scale:
             mean, std = statistics.pixel_scaling(survey, column)
-        return cls(column, [channels, height, width], mean.tolist(), std.tolist(), sample.dtype == np.uint8)
+        return cls(column, [channels, height, width], mean.tolist(), std.tolist(), sample.dtype == np.uint8, deep)
 
     def encode(self, table: Table) -> Array:
         # A run has one image column, whatever another file calls it.
         images = [name for name in table.columns if holds_images(table, name)] if not table.find(self.column) else []
-        values = pixels(table, images[0] if len(images) == 1 else self.column, self.shape)
+        values = pixels(table, images[0] if len(images) == 1 else self.column, self.shape, self.deep)
         trained_on_fractions = max(self.mean) + max(self.std) <= 2
         if (values.dtype == np.uint8) != self.from_bytes and (values.max() <= 1.5) != trained_on_fractions:
             raise FedloomError(
@@ -72,6 +76,7 @@ class NumberColumn:
     std: list[float]
     flagged: list[int]
     is_date: bool = False
+    unit: str = ""
 
     def encode(self, table: Table) -> tuple[Array, Array]:
         """The standardised values, and the flags."""
@@ -85,6 +90,7 @@ class NumberColumn:
                 raise table.error_at(int(gaps.all(axis=1).argmin()), f"column {self.name!r} should hold {wanted}.")
             gaps = np.ones((len(table), len(self.mean)), bool)
         table.refuse(np.isinf(values), f"column {self.name!r} holds infinity. Correct it, or leave it empty.")
+        check_unit(table, self.name, values, self.unit, abs(self.mean[0]) + self.std[0])
         standard = (values - np.array(self.mean)) / self.std
         standard[gaps] = 0
         return standard, gaps[:, self.flagged]
@@ -106,15 +112,15 @@ class TableFeatures:
 
     @classmethod
     def learn(
-        cls, survey: Survey, numbers: list[str], dates: list[str], named: list[str], gaps: list[str], scale: bool
+        cls, survey: Survey, units: dict[str, str], dates: list[str], named: list[str], gaps: list[str], scale: bool
     ) -> TableFeatures:
-        """`dates` are among `numbers`. A category spelt as one of `gaps` is a gap."""
-        scaling, columns = statistics.scaling(survey, numbers), []
-        for name in numbers:
+        """`units` has each column of numbers, `dates` among them. A category spelt as one of `gaps` is a gap."""
+        scaling, columns = statistics.scaling(survey, list(units)), []
+        for name in units:
             mean, std, has_gaps = scaling[name]
             mean, std = (mean, std) if scale or name in dates else (np.zeros_like(mean), np.ones_like(std))
             flagged = np.flatnonzero(has_gaps[: 1 if name in dates else None]).tolist()
-            columns.append(NumberColumn(name, mean.tolist(), std.tolist(), flagged, name in dates))
+            columns.append(NumberColumn(name, mean.tolist(), std.tolist(), flagged, name in dates, units[name]))
         common = {name: set(statistics.common_names(survey, name)) - set(map(loosely, gaps)) for name in named}
         return cls(columns, [CategoryColumn(name, natural_order(list(own))) for name, own in common.items() if own])
 
@@ -139,6 +145,26 @@ class TableFeatures:
                 ] = 1
                 start += width
         return encoded
+
+    def surprises(self, table: Table, encoded: Array) -> Iterator[str]:
+        """Signs that these rows are written in another way than the training rows."""
+        start = 0
+        for number in self.numbers:
+            far = (abs(encoded[:, start : start + len(number.mean)]) > _FAR_DEVIATIONS).any(axis=1)
+            start += len(number.mean) + len(number.flagged)
+            if far.any() and number.std != [1] * len(number.std):
+                yield str(
+                    table.error_at(int(far.argmax()), f"column {number.name!r} is far outside the training values.")
+                )
+        for category in self.categories:
+            start += len(category.names) + 1
+            text = categories(table, category.name)
+            unseen = (encoded[:, start - 1] > 0) & (text.codes >= 0)
+            if 2 * unseen.sum() > len(table):
+                yield (
+                    f"{table.name}: most values of {category.name!r}, such as {text.values()[unseen][0]!r}, count as "
+                    f'"other". The model knows {", ".join(category.names[:5])}{", ..." * (len(category.names) > 5)}.'
+                )
 
     def tensor(self, rows: Array, device: torch.device) -> Tensor:
         return torch.from_numpy(rows).to(device)

@@ -1,5 +1,6 @@
 """A trained network together with its run's preprocessing."""
 
+import logging
 import math
 import os
 from pathlib import Path
@@ -18,6 +19,8 @@ from fedloom.job.schema import Reading
 from fedloom.tasks.features import TableFeatures
 from fedloom.tasks.targets import Classes, Values
 from fedloom.tasks.task import Task
+
+log = logging.getLogger("fedloom")
 
 _BATCH_VALUES = 1 << 18
 _SLICE_VALUES = 1 << 22
@@ -87,9 +90,12 @@ class Predictor(nn.Module):
 
     def outputs(self, table: Table) -> Tensor:
         features, device = self.task.features, next(self.network.parameters()).device
-        results = []
+        results: list[Tensor] = []
         for piece in table.slices(_SLICE_VALUES, math.prod(features.shape)):
             encoded = features.encode(piece)
+            if isinstance(features, TableFeatures) and not results:
+                for surprise in features.surprises(piece, encoded):
+                    log.warning(surprise)
             size = max(2, _BATCH_VALUES // encoded[0].size)
             for start in range(0, len(encoded), size):
                 results.append(self.network(features.tensor(encoded[start : start + size].copy(), device).contiguous()))

@@ -51,7 +51,8 @@ def check_fit(module: nn.Module, batch: Batch, target: Target) -> None:
     if not fits:
         raise FedloomError(
             f"For {shape[0]} rows the model returns shape {list(outputs.shape)}, but the task needs "
-            f"{[shape[0], target.outputs]}: one output for each class, or for each value to predict."
+            f"{[shape[0], target.outputs]}: one output for each value to predict, or for each class. "
+            "Whole labels count from 0 unless data.classes lists them."
         )
 
 

@@ -30,6 +30,8 @@ def entries_of(job: Job, names: Sequence[str] | None) -> list[Entry]:
     assert job.algorithm
     if names is None:
         names = list(dict.fromkeys(["local", *(job.compare or [job.algorithm.name]), "centralized"]))
+    if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+        raise FedloomError('algorithms should be a list of names, such as ["fedavg", "own.py:Own"].')
     if not names or len(set(names)) < len(names):
         raise FedloomError("--algorithms should name each entry once, with commas between.")
     shown = [name.rpartition(":")[2] if plugins.is_reference(name) else name for name in names]
