@@ -1,4 +1,4 @@
-"""Public data that no default was tuned on, and made-up tables for timing, written as a user's files."""
+"""Public data for checking the defaults, and made-up tables for timing, written as a user's files."""
 
 from collections.abc import Iterator
 from pathlib import Path

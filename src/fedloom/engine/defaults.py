@@ -26,7 +26,7 @@ def algorithm(job: Job) -> Part:
     """Momentum on the server closes most of the gap to pooled training, but would multiply a rate set by hand."""
     if _is_by_hand(job.train) or job.train.momentum or job.train.nesterov:
         return Part(name="fedavg")
-    return Part.model_validate({"name": "fedavgm", "beta": 0.8, "nesterov": True})
+    return Part.model_validate({"name": "fedavgm", "beta": 0.9, "nesterov": True})
 
 
 def client_count(data: Data, rows: int) -> int:
@@ -64,13 +64,13 @@ def training(job: Job, task: Task, method: Algorithm, rows: int, products: int) 
         steps=None if train.epochs else _STEPS,
         batch_size=16 if images and cohort > 8 else 32,
         momentum=0.9 if train.nesterov else method.client_momentum,
-        weight_decay=5e-4 if images else min(0.05, float(f"{(7 if regression else 4) / rows:.2g}")),
+        weight_decay=2e-4 if images else min(0.05, float(f"{(7 if regression else 4) / rows:.2g}")),
         clip_gradient=2.0,
     )
     assert train.batch_size
     batch = min(train.batch_size, rows / clients)
     steps = train.steps or (train.epochs or 1) * math.ceil(rows / clients / train.batch_size)
-    wanted = min(2500, max(200, 40 * rows / (cohort * batch))) if images else min(5000, max(600, rows))
+    wanted = min(2500, max(400, 40 * rows / (cohort * batch))) if images else min(5000, max(600, rows))
     affordable = _WORK / (1 if images else 3) / max(1, products) / (cohort * batch)  # tables train in fp32
     planned = max(20, math.ceil(min(wanted, affordable) / steps))
     if train.schedule is None:
@@ -92,8 +92,13 @@ def _rate(job: Job, task: Task, train: Train, method: Algorithm, steps: int) -> 
     if train.optimizer != "sgd":
         return 1e-3
     name = job.model.name if job.model else ""
-    robust = name.startswith("resnet") or (name in ("mlp", "linear") and task.name != "image-classification")
-    reach = (1.25 if robust and train.clip_gradient else 0.25) / (3 if task.name == "tabular-regression" else 1)
+    if not train.clip_gradient:
+        reach = 0.25
+    elif name.startswith("resnet"):  # the mean of several clients' gradients is steadier, and bears a longer step
+        reach = 1.75 * math.sqrt(min(4, job.clients.per_round or 1) if method.federated else 1)
+    else:
+        reach = 1.25 if name in ("mlp", "linear") and task.name != "image-classification" else 0.25
+    reach /= 3 if task.name == "tabular-regression" else 1
     repeats = StepRule("sgd", 1, train.momentum or 0, train.nesterov).effective_steps(steps) / steps
     return float(f"{reach / max(4, repeats * method.server_gain()):.2g}")
 
