@@ -37,8 +37,8 @@ def _sheet_rows(path: Path, book: CalamineWorkbook, wanted: str | None) -> list[
     if wanted is not None and wanted not in book.sheet_names:
         raise FedloomError(f"data.sheet: {path} has no sheet {wanted!r}. {suggest(wanted, book.sheet_names, 'sheets')}")
     names = [wanted] if wanted else [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
-    sheets = [sheet for sheet in map(book.get_sheet_by_name, names) if sheet.height > 1]
-    sheets = sheets or [sheet for sheet in map(book.get_sheet_by_name, names) if sheet.height][:1]
+    filled = [sheet for name in names if (sheet := book.get_sheet_by_name(name, load_merged_cells=False)).height]
+    sheets = [sheet for sheet in filled if sheet.height > 1] or filled[:1]
     tables = [sheet for sheet in sheets if sheet.width > 1] or sheets  # a single column beside a table is a note
     if len(tables) > 1:
         raise FedloomError(

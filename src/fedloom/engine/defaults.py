@@ -97,7 +97,7 @@ def _rate(job: Job, task: Task, train: Train, method: Algorithm, steps: int) -> 
     elif name.startswith("resnet"):  # the mean of several clients' gradients is steadier, and bears a longer step
         reach = 1.75 * math.sqrt(min(4, job.clients.per_round or 1) if method.federated else 1)
     else:
-        reach = 1.25 if name in ("mlp", "linear") and task.name != "image-classification" else 0.25
+        reach = 1.25 if name in ("mlp", "linear") and task.name != "image-classification" else 0.6
     reach /= 3 if task.name == "tabular-regression" else 1
     repeats = StepRule("sgd", 1, train.momentum or 0, train.nesterov).effective_steps(steps) / steps
     return float(f"{reach / max(4, repeats * method.server_gain()):.2g}")
