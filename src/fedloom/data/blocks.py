@@ -79,7 +79,7 @@ def read_grid(grid: Grid, options: Options) -> Table:
         if name or not isinstance(column, np.ndarray) or not np.isnan(column).all():
             columns.append((name or f"Unnamed: {index}", column))
     release_memory()
-    table = Table.of(unique_names(grid.name, columns), Source(grid.name, np.concatenate(reader.places)))
+    table = Table.of(unique_names(grid.name, columns), Source(grid.name, np.concatenate(reader.places, dtype=np.int32)))
     table = typed(table, options, grid.folder, reader.mark, grid.point_is_safe)
     return _without_sums(table) if grid.is_sheet else table
 

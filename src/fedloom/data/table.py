@@ -146,7 +146,7 @@ class Table:
     def of(cls, columns: Mapping[str, Column], source: Source) -> Table:
         if not len(source.places):
             raise FedloomError(f"{source.name} has no rows.")
-        return cls(columns, [source], np.arange(len(source.places)))
+        return cls(columns, [source], np.arange(len(source.places), dtype=np.int32))
 
     def __len__(self) -> int:
         return len(self.origin)

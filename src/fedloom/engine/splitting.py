@@ -225,7 +225,7 @@ def _warn_of_unshared_classes(table: Table, strata: Array) -> None:
 def _hold_out(
     job: Job, data: Data, table: Table, classes: Classes | None, owner_column: str | None
 ) -> dict[str, Table]:
-    strata, people, rows = _strata(table, data, classes), _people(table, data), np.arange(len(table))
+    strata, people, rows = _strata(table, data, classes), _people(table, data), np.arange(len(table), dtype=np.int32)
     # Every client gives up its share of every class, so that each has held-out rows of its own.
     owners = table.text(owner_column).codes.astype(np.int64) + 1 if owner_column else 0
     cells = np.unique(owners * (strata.max() + 1) + (strata if classes else 0 * strata), return_inverse=True)[1]
