@@ -137,6 +137,6 @@ def _finish(plan: Plan, job: dict[str, Any], outcome: Outcome, folder: RunFolder
 
         assert plan.job.model
         export_model(folder.model, work.module, work.task, plan.job.model, data)
-        split = Split.of(division.population, division.strata, division.classes.names if division.classes else None)
+        split = Split.of(division.population, division.strata, division.class_names)
         folder.finish(run_page(job, summary, history, split), summary)
     return Finished(Predictor(work.module, work.task, Reading(**lasting_reading(data)), data.id), history, summary)

@@ -39,6 +39,10 @@ class Division:
     test_owners: Array | None  # each test row's client or -1, where the data says
     unlabeled_owners: Array | None
 
+    @property
+    def class_names(self) -> list[str] | None:
+        return self.classes.names if self.classes else None
+
 
 def divide(
     parts: Parts, given: Given, on_read: Callable[[str, Loaded], object] = lambda key, source: None

@@ -95,8 +95,7 @@ class _Runner:
             for choice in cell.entry.grid:
                 parts = choose_parts(self._loaded(cell, choice, job.seed), Given())
                 taken |= {f"algorithm.{name}" for name in type(parts.algorithm).model_fields}
-                stop = parts.job.stop
-                wants_validation |= len(cell.entry.grid) > 1 or stop.target is not None or stop.patience is not None
+                wants_validation |= len(cell.entry.grid) > 1 or defaults.stops_early(parts.job)
         for key in {*self._parameters, *filter(_is_parameter, self.cells[0].point)} - taken:
             raise JobError(f"no algorithm in this comparison has the parameter {key}.")
         if wants_validation and job.data.validation is None:

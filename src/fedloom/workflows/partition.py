@@ -91,7 +91,7 @@ def _write(folder: Path, job: Job, division: Division, tables: dict[str, Table])
     write_atomically(
         folder / "job.toml", [job_text({key: value for key, value in values.items() if value != {}}).encode()]
     )
-    picture = split_picture(Split.of(population, division.strata, division.classes.names if division.classes else None))
+    picture = split_picture(Split.of(population, division.strata, division.class_names))
     write_atomically(folder / "split.html", [render("partition.html", split=picture).encode()])
 
 

@@ -18,7 +18,7 @@ from fedloom.report import charts
 from fedloom.report.page import render
 from fedloom.storage import write_atomically
 from fedloom.tasks.targets import LOWER_IS_BETTER
-from fedloom.workflows.entries import Settings, described
+from fedloom.workflows.entries import Settings, described, shown
 
 RESULT_FILES = ("report.html", "results.csv", "clients.csv", "results.tex")
 _BOUNDS = {"local": "alone", "centralized": "pooled"}
@@ -125,7 +125,7 @@ class Comparison:
         for row in self.rows:
             record: dict[str, Any] = {
                 "entry": row.name,
-                **{key: described({"": v})[1:] if isinstance(v, list | dict) else v for key, v in row.point.items()},
+                **{key: shown(v) if isinstance(v, list | dict) else v for key, v in row.point.items()},
             }
             for metric in self.metrics:
                 spread = row.score(metric)
@@ -154,7 +154,7 @@ class Comparison:
         for row in self.rows:
             seconds, sent = row.mean_of("seconds"), row.mean_of("bytes_up", "bytes_down")
             lines.append(
-                [row.name, *(described({"": value})[1:] for value in row.point.values())]
+                [row.name, *map(shown, row.point.values())]
                 + [str(row.score(metric) or "-") for metric in metrics]
                 + (["-", "-"] if seconds is None or sent is None else [f"{seconds:.1f}", f"{sent / 1e6:,.1f}"])
                 + [" ".join(map(str, row.diverged))] * any_diverged
@@ -174,20 +174,17 @@ class Comparison:
         if not listed:
             return None
         sign = -1 if self.metric in LOWER_IS_BETTER else 1
+        # The gain is the first federated entry's: picking each client's best would flatter.
+        roles = [row.role for row in ordered]
         lines = []
         for client, entry in sorted(listed.items()):
             scores = [row.client_score(client, self.metric) for row in ordered]
-            by_role = {
-                role: [s for s, r in zip(scores, ordered, strict=True) if r.role == role]
-                for role in ("alone", "federated")
-            }
-            # Against the first federated entry: picking each client's best would flatter.
-            alone, federated = (next(iter(by_role[role]), None) for role in ("alone", "federated"))
+            alone, federated = (scores[roles.index(role)] if role in roles else None for role in ("alone", "federated"))
             gain = sign * (federated.mean - alone.mean) if alone and federated else None
             lines.append(entry | {"scores": scores, "gain": gain})
         gains = np.array([line["gain"] for line in lines if line["gain"] is not None]).round(9)
         verdict = len(gains) and (
-            f"{next(row.name for row in ordered if row.role == 'federated')} beats training alone for "
+            f"{ordered[roles.index('federated')].name} beats training alone for "
             f"{(gains > 0).sum()} of {len(gains)} clients, ties for {(gains == 0).sum()} and loses for "
             f"{(gains < 0).sum()}, by test {self.metric}."
         )
@@ -270,7 +267,6 @@ class Comparison:
             seeds=len(self.rows[0].trials),
             legend=[(row.name, colour) for row, colour in zip(self.points[0], palette, strict=True)],
             sweep=self._sweep_chart(),
-            points=[described(rows[0].point) for rows in self.points],
             sections=sections,
             failures=[
                 (row.name, described(row.point), trial.seed, trial.failure)
@@ -315,5 +311,5 @@ class Comparison:
                     np.array([s.std or 0 for s in scores]),
                 )
             )
-        ticks = [", ".join(described({"": value})[1:] for value in rows[0].point.values()) for rows in self.points]
+        ticks = [", ".join(map(shown, rows[0].point.values())) for rows in self.points]
         return charts.bands(curves, ", ".join(self.rows[0].point), f"test {self.metric}", ticks)
