@@ -111,3 +111,9 @@ def test_a_mistake_in_any_entry_comes_before_any_training(tmp_path, extra, argum
 def test_sweep_values_are_toml_or_else_text():
     assert parse_sweep("a=0.1,1") == ("a", [0.1, 1]) and parse_sweep("a=iid, shards") == ("a", ["iid", "shards"])
     assert parse_sweep("a=[8],[8,8]") == ("a", [[8], [8, 8]])
+
+
+@pytest.mark.parametrize("key", ["lr", "train.lr"])
+def test_a_swept_rate_counts_as_set_by_hand_under_either_name(job_file, tmp_path, key):
+    rows = compare(job_file, tmp_path / "out", sweep={key: [0.1]}).rows
+    assert [row.name for row in rows] == ["local", "fedavg", "centralized"]

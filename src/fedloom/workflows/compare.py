@@ -67,7 +67,7 @@ class _Runner:
         self._parameters = {key: value for key, value in overrides.items() if _is_parameter(key)}
         self._common = {key: value for key, value in overrides.items() if key not in self._parameters}
         job = load_job(source, self._common).job
-        by_hand = any(key in ("train.lr", "train.optimizer") for key in sweep)
+        by_hand = any(full_key(job, key) in ("train.lr", "train.optimizer") for key in sweep)
         self._job = job = job.filled(algorithm=Part(name="fedavg") if by_hand else defaults.algorithm(job))
         entries = entries_of(job, names)
         sweep = {full_key(job, key): values for key, values in sweep.items()}
