@@ -1,5 +1,8 @@
 """Scores and preprocessing, against scikit-learn and numpy."""
 
+import itertools
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
@@ -12,6 +15,8 @@ from fedloom.data.arrays import from_arrays
 from fedloom.models.catalog import MODELS
 from fedloom.tasks import statistics
 from fedloom.tasks.augment import augment
+from fedloom.tasks.holder import Holder, name_hash
+from fedloom.tasks.layout import Field, Layout
 from fedloom.tasks.targets import Classes, Values
 
 
@@ -20,14 +25,17 @@ def in_pieces(target, outputs, targets):
     return target.metrics(add_up(target.sums(*piece) for piece in pieces))
 
 
-def survey_of(owners, heard=None):
-    def survey(question, argument):
-        answers = [question(from_arrays(columns, "rows"), argument) for columns in owners]
+def survey_of(field, owners, heard=None, fewest_rows=0):
+    layout = Layout("tabular-classification", [field], Field("y", "category"))
+    holders = [Holder(from_arrays({field.name: values}, "rows"), layout) for values in owners]
+
+    def ask(question, *arguments):
+        answers = [holder.answer(question, *arguments) for holder in holders]
         if heard is not None:
-            heard.extend(answers)
+            heard.extend((question, answer) for answer in answers)
         return add_up(answers)
 
-    return survey
+    return statistics.Survey(layout, ask, fewest_rows)
 
 
 @given(st.integers(2, 6), st.sampled_from([0.001, 1, 300]), st.integers(0, 99))
@@ -58,22 +66,50 @@ def test_regression_scores_are_in_the_labels_units():
 def test_scaling_over_owners_equals_the_pooled_one():
     values = np.random.default_rng(0).normal(size=(90, 3)) * [1, 1, 0] + [0, 1.7e9, 0.1]
     values[5, 0] = np.nan
-    mean, std, gaps = statistics.scaling(survey_of([{"x": part} for part in np.split(values, [7, 50])]), ["x"])["x"]
+    mean, std, gaps = statistics.scaling(survey_of(Field("x", "number", (3,)), np.split(values, [7, 50])), "inputs")[
+        "x"
+    ]
     assert mean == pytest.approx(np.nanmean(values, 0))
     assert std == pytest.approx([*np.nanstd(values, 0)[:2], 1]) and gaps.tolist() == [True, False, False]
 
 
 def test_pixel_scaling_equals_the_pooled_one():
     images = np.random.default_rng(0).integers(256, size=(150, 4, 5, 3), dtype=np.uint8) // np.uint8([1, 2, 5])
-    mean, std = statistics.pixel_scaling(survey_of([{"x": part} for part in np.split(images, [100])]), "x")
+    mean, std = statistics.pixel_scaling(survey_of(Field("x", "bytes", (3, 4, 5)), np.split(images, [100])))
     assert mean == pytest.approx(images.mean((0, 1, 2))) and std == pytest.approx(images.std((0, 1, 2)))
 
 
-def test_rare_names_never_leave_their_owner():
-    owners = [{"job": np.array(["nurse"] * 5 + ["astronaut"] * 4)}, {"job": np.array(["nurse"] * 5 + ["astronaut"])}]
-    heard = []
-    assert statistics.common_names(survey_of(owners, heard), "job") == ["nurse"]
-    assert "nurse" in repr(heard) and "astronaut" not in repr(heard)
+def test_no_total_of_fewer_than_ten_values_is_asked_for():
+    values, heard = np.full((40, 2), np.nan), []
+    values[:, 0], values[:9, 1] = np.arange(40), 1234
+    survey = survey_of(Field("x", "number", (2,)), np.split(values, 2), heard, fewest_rows=10)
+    mean, std, _ = statistics.scaling(survey, "inputs")["x"]
+    assert mean.tolist() == [19.5, 0] and np.float32(1234 / std[1]) == 0
+    assert not any((answer[2] if question == "sums" else answer)[1] for question, answer in heard)
+
+
+def test_rare_names_are_never_spelt_even_when_they_share_a_bucket_with_a_common_one():
+    bucket = name_hash(b"0 nurse") >> 24
+    rare = next(name for n in itertools.count() if name_hash(b"0 " + (name := f"rare{n}").encode()) >> 24 == bucket)
+    owners, heard = [np.array(["nurse"] * 5 + [rare] * 8), np.array(["nurse"] * 6 + [rare])], []
+    assert statistics.common_names(survey_of(Field("job", "category"), owners, heard), "inputs") == {
+        "job": {"nurse": 11}
+    }
+    letters = [answer.tolist() for question, answer in heard if question == "name_letters"]
+    assert letters == [[count * letter for letter in b"0 nurse"] for count in (5, 6)]
+
+
+@given(
+    st.lists(
+        st.lists(st.sampled_from(["a", "köln", "東京", "x y", "long" * 30]), min_size=1, max_size=40),
+        min_size=1,
+        max_size=4,
+    )
+)
+def test_common_names_are_those_of_the_pooled_rows(owners):
+    counts = Counter(name for names in owners for name in names)
+    found = statistics.common_names(survey_of(Field("x", "category"), map(np.array, owners)), "inputs")
+    assert found == {"x": {name: count for name, count in counts.items() if count >= 10}}
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])

@@ -12,9 +12,10 @@ from torch import nn
 
 from fedloom.algorithms.base import Algorithm
 from fedloom.data.table import Array
-from fedloom.engine.execute import execute
 from fedloom.engine.parts import Given
 from fedloom.job.loading import load_job, naming_job
+from fedloom.launch import launch
+from fedloom.mpi_launch import mpi_place
 from fedloom.progress import Display
 from fedloom.runs.folder import RunFolder
 from fedloom.tasks.features import RawFeatures
@@ -69,8 +70,11 @@ def run(
     with ExitStack() as stack:
         path = Path(out) if out is not None else Path(stack.enter_context(tempfile.TemporaryDirectory("-fedloom")))
         with naming_job(source):
-            finished = execute(
-                load_job(source, changes),
+            loaded = load_job(source, changes)
+            if loaded.job.runtime.name is None and mpi_place()[1] > 1:
+                loaded = load_job(source, changes | {"runtime.name": "mpi"})
+            finished = launch(
+                loaded,
                 Given(*objects, loss=loss, step=step),  # type: ignore[arg-type, misc]
                 RunFolder(path.expanduser(), is_kept=out is not None),
                 stack.enter_context(Display(progress)),

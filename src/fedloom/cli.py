@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedloom.errors import FedloomError
+from fedloom.errors import FedloomError, ReportedElsewhere, missing_extra
+from fedloom.mpi_launch import mpi_place
 from fedloom.version import __version__
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ Out = Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder to w
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Replace a key of the job, as in train.lr=0.1.")
 ]
+Sites = Annotated[list[str], typer.Argument(metavar="SITE...", help="The sites' names.")]
+Keys = Annotated[Path, typer.Option("--keys", metavar="DIR", help="The server's key folder.")]
 Finished = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or its model/ folder.")]
 Rows = Annotated[list[str], typer.Argument(metavar="DATA...", help="Files, folders or patterns.")]
 OwnModel = Annotated[str | None, typer.Option(metavar="FILE.py:FUNCTION", help="The model's code, if DIR lacks it.")]
@@ -68,7 +71,97 @@ def run(job: Job, out: Out, overrides: Overrides = None) -> None:
     """Train. The same command again resumes; a larger `rounds` continues."""
     from fedloom import api, terminal
 
-    terminal.show_run(api.run(job, out=out, overrides=_parsed(overrides)).summary, out)
+    summary = api.run(job, out=out, overrides=_parsed(overrides)).summary
+    if summary["runtime"]["name"] != "mpi" or mpi_place()[0] == 0:
+        terminal.show_run(summary, out)
+
+
+@app.command()
+def invite(
+    job: Job,
+    sites: Sites,
+    keys: Keys,
+    host: Annotated[str | None, typer.Option(help="The name or address that sites dial.")] = None,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="Default: 8443.")] = None,
+    days: Annotated[float, typer.Option(metavar="N", help="How long the invites can be used.")] = 7,
+    overrides: Overrides = None,
+) -> None:
+    """Make the server's keys, and an invite for each site."""
+    with missing_extra("deploy", "Inviting"):
+        from fedloom.deploy.server import organising
+    from fedloom import terminal
+    from fedloom.job.loading import load_job, naming_job
+
+    with naming_job(job):
+        invites = organising.invite(load_job(job, _parsed(overrides)), sites, host, port, keys, days)
+    terminal.show_invites(invites, job, keys)
+
+
+@app.command()
+def revoke(sites: Sites, keys: Keys) -> None:
+    """Shut sites out, even of a run that is under way."""
+    with missing_extra("deploy", "Revoking"):
+        from fedloom.deploy.server.keys import KeyFolder
+
+    KeyFolder(keys).revoke(sites)
+    print(f"Revoked {', '.join(sites)}. A new invite lets a site in again.")
+
+
+@app.command()
+def serve(
+    job: Job,
+    keys: Keys,
+    out: Out,
+    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Default: the invites' port.")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Run a job with the invited sites. The same command again resumes."""
+    with missing_extra("deploy", "Serving"):
+        from fedloom.deploy.server import organising
+    from fedloom import terminal
+    from fedloom.job.loading import load_job, naming_job
+    from fedloom.progress import Display
+
+    with naming_job(job), Display(shown=True) as display:
+        finished = organising.serve(load_job(job, _parsed(overrides)), keys, out, listen, display)
+    terminal.show_run(finished.summary, out)
+
+
+@app.command()
+def join(
+    invite: Annotated[Path, typer.Argument(help="The file that the organiser sent.")],
+    data: Annotated[list[str], typer.Option(metavar="PATH", help="This site's rows: a file, folder or pattern.")],
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The folder to write.")] = None,
+    test: Annotated[list[str] | None, typer.Option(metavar="PATH", help="This site's rows to score on.")] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Accept the job without being asked.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Only check the rows, without connecting.")] = False,
+    column: Annotated[list[str] | None, typer.Option(metavar="YOURS=THEIRS", help="Rename a column.")] = None,
+    label: Annotated[list[str] | None, typer.Option(metavar="YOURS=THEIRS", help="Rename a class.")] = None,
+    code: Annotated[list[Path] | None, typer.Option(metavar="FILE.py", help="Your copy of custom code.")] = None,
+    keys: Annotated[Path | None, typer.Option(metavar="DIR", help="Holds this site's key. Default: in --out.")] = None,
+    server: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Dial this, not the invite's.")] = None,
+    proxy: Annotated[str | None, typer.Option(metavar="URL", help="Default: HTTPS_PROXY.")] = None,
+    wait: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="For the server's first answer.")] = 300,
+    overrides: Overrides = None,
+) -> None:
+    """Take part with this site's rows, after seeing what will leave it. The same command again rejoins."""
+    with missing_extra("deploy", "Joining"):
+        from fedloom.deploy.invite import Invite
+        from fedloom.deploy.site import joining
+    from fedloom import terminal
+    from fedloom.deploy.site.own_names import OwnNames, parse_pairs
+    from fedloom.progress import Display
+
+    names = OwnNames(parse_pairs("--column", column), parse_pairs("--label", label))
+    options = joining.SiteOptions(data, test or [], names, code or [], _parsed(overrides), keys, server, proxy, wait)
+    if check:
+        print(joining.check(Invite.read(invite), options))
+        return
+    if out is None:
+        raise FedloomError("--out is missing. Name a folder for this site's key, log and model, or pass --check.")
+    with Display(shown=True, title="Training alone, for this site's report.") as display:
+        summary = joining.join(Invite.read(invite), options, out, display, None if yes else terminal.confirm)
+    terminal.show_site(summary, out)
 
 
 @app.command()
@@ -169,10 +262,13 @@ def main() -> None:
     logging.getLogger("fedloom").addHandler(_Warnings())
     try:
         app()
+    except ReportedElsewhere:
+        sys.exit(1)
     except (FedloomError, OSError, MemoryError) as error:
         if os.environ.get("FEDLOOM_TRACEBACK"):
             raise
-        sys.exit(f"Error: {str(error) or 'out of memory.'}")
+        sys.stderr.write(f"Error: {str(error) or 'out of memory.'}\n")  # in one piece: MPI ranks share the stream
+        sys.exit(1)
     except SystemExit as stop:
         if stop.code == 130:
             print("Interrupted. Run the same command to resume.", file=sys.stderr)

@@ -23,6 +23,10 @@ class DivergedError(FedloomError):
     """Training left the range of finite, useful numbers."""
 
 
+class ReportedElsewhere(FedloomError):
+    """Another process of the same command tells the user."""
+
+
 def is_library_file(path: str) -> bool:
     return path.startswith(_LIBRARY_FOLDERS)
 

@@ -1,15 +1,35 @@
 """Shows a run's progress: a bar in a terminal or notebook, and a line every few seconds in a log."""
 
 import time
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 from rich import progress as bars
-from rich.console import Console
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
 
 from fedloom.engine.assembly import Plan
 
 _LOG_SECONDS = 5.0
+_MOST_SITES = 20
+
+
+class _Bar(bars.Progress):
+    """With what each site is doing above it."""
+
+    statuses: Callable[[], Mapping[str, str]] = dict
+
+    def get_renderables(self) -> Iterable[RenderableType]:
+        statuses, table = self.statuses(), Table.grid(padding=(0, 2))
+        if len(statuses) > _MOST_SITES:
+            counts = Counter(status.partition(" for ")[0] for status in statuses.values())
+            statuses = {f"{count:,} sites": status for status, count in counts.most_common(_MOST_SITES)}
+        for name, status in statuses.items():
+            table.add_row(Text(name, "bold"), Text(status))
+        yield from [table] * bool(statuses)
+        yield from super().get_renderables()
 
 
 class Display:
@@ -18,7 +38,7 @@ class Display:
         self._console = Console(
             stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not shown
         )
-        self._bar = bars.Progress(
+        self._bar = _Bar(
             "round",
             bars.MofNCompleteColumn(),
             bars.BarColumn(bar_width=24),
@@ -41,14 +61,26 @@ class Display:
         if not self._bar.disable:
             self._bar.stop()
 
-    def started(self, plan: Plan, done: int) -> None:
+    def say(self, text: str) -> None:
+        self._console.print(text)
+
+    def watch(self, statuses: Callable[[], Mapping[str, str]]) -> None:
+        self._bar.statuses = statuses
+        self._bar.start()
+
+    def started(self, plan: Plan, done: int, processes: int) -> None:
         job, execution = plan.job, plan.work.execution
         assert job.model and job.algorithm and job.rounds
+        where = f"{execution.device}, {'bf16' if execution.bf16 else 'fp32'}, {processes} worker{'s' * (processes > 1)}"
+        if job.runtime.has_sites:
+            where = f"{job.runtime.name}, {'with' if job.privacy.secure_aggregation else 'without'} secure aggregation"
+        elif job.runtime.name != "local":
+            where += f" under {job.runtime.name}"
         self._console.print(
             self._title
-            or f"{job.data.task}: {len(plan.work.examples['train']):,} training rows, {job.clients.count:,} clients, "
-            f"{_short(job.model.name)}, {_short(job.algorithm.name)}; {execution.device}, "
-            f"{'bf16' if execution.bf16 else 'fp32'}, {plan.processes} worker{'s' if plan.processes > 1 else ''}"
+            or f"{job.data.task}: {plan.dataset.rows['train']:,} training rows, {job.clients.count:,} "
+            f"{'sites' if job.runtime.has_sites else 'clients'}, "
+            f"{_short(job.model.name)}, {_short(job.algorithm.name)}; {where}"
         )
         if done:
             self._console.print(f"Resuming after round {done}.")

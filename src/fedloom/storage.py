@@ -19,10 +19,13 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def write_atomically(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
+def write_atomically(path: Path, pieces: Iterable[bytes | memoryview], secret: bool = False) -> None:
+    """A secret file is never readable by anyone but its owner."""
     draft = path.with_name(f".{path.name}.draft")
     with writing(path):
         try:
+            draft.unlink(missing_ok=True)
+            draft.touch(0o600 if secret else 0o666, exist_ok=False)
             with draft.open("wb") as file:
                 file.writelines(pieces)
             make_durable(draft)

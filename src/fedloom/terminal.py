@@ -13,6 +13,7 @@ from fedloom.progress import scores_text
 from fedloom.runs.folder import as_json
 
 if TYPE_CHECKING:
+    from fedloom.deploy.invite import Invite
     from fedloom.workflows.results import Comparison
 
 _MOST_LINES = 20
@@ -25,6 +26,32 @@ def show_run(summary: Mapping[str, Any], out: Path) -> None:
     if summary["test"]:
         print(f"Test: {scores_text(summary['test'])}")
     print(f"Model: {out / 'model'}\nReport: {out / 'report.html'}")
+
+
+def show_invites(invites: Mapping[Path, "Invite"], job: Path, keys: Path) -> None:
+    first = next(iter(invites.values()))
+    print(*(f"Wrote {path}" for path in invites), sep="\n")
+    print(
+        f"Send each site its own file. It leads to {first.route}, works once, and expires on {first.expires:%Y-%m-%d}."
+    )
+    print(f"Fingerprint, for sites to compare over another channel: {first.fingerprint}")
+    print(f"Next: fedloom serve {job} --keys {keys} --out runs/real")
+
+
+def confirm() -> bool:
+    try:
+        return input("Take part? [y/N] ").strip().lower() in ("y", "yes")
+    except EOFError:
+        print()
+        return False
+
+
+def show_site(summary: Mapping[str, Any], out: Path) -> None:
+    print(f"Finished {summary['rounds']} rounds.")
+    for title, key in (("Federated", "test"), ("Alone", "alone")):
+        if summary.get(key):
+            print(f"{title}, on this site's {summary['rows']['test']:,} held-out rows: {scores_text(summary[key])}")
+    print(f"Model: {out / 'model'}\nPrivate report: {out / 'report.html'}\nAll that was sent: {out / 'sent.jsonl'}")
 
 
 def show_evaluation(result: Mapping[str, Any], whole: bool) -> None:

@@ -24,12 +24,18 @@ class Weights(Record):
 
     def updated(self, update: Update, step: Tensor | None = None) -> Weights:
         """Adds the mean change, or `step` in its place, to the parameters. Buffers always take the plain mean."""
-        return self.moved(update.change.mean if step is None else step, update.statistics.mean)
+        if step is not None:
+            return self.moved(step, update.statistics.mean)
+        # The mean is a new tensor, so adding into it spares a copy of the model.
+        return self._with(update.change.mean.to(self.parameters.dtype).add_(self.parameters), update.statistics.mean)
 
     def moved(self, step: Tensor, statistics: Tensor) -> Weights:
+        return self._with(self.parameters + step.to(self.parameters.dtype), statistics)
+
+    def _with(self, parameters: Tensor, statistics: Tensor) -> Weights:
         buffers, counters = statistics.split([len(self.buffers), len(self.counters)])
         return Weights(
-            self.parameters + step.to(self.parameters.dtype),
+            parameters,
             (self.buffers + buffers).to(self.buffers.dtype),
             self.counters + counters.round().long(),
         )

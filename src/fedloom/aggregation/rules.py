@@ -11,6 +11,7 @@ from fedloom.job.settings import Settings
 from fedloom.messages import Weighted, map_parts
 from fedloom.weights import Update
 
+FEWEST_SITES = 3  # in a masked sum: of two, each could subtract itself
 _BLOCK_VALUES = 1 << 20
 
 

@@ -32,6 +32,11 @@ class Total:
         self._singles: set[int] = set()
         self._lazy: dict[tuple[int, Vectors], list[LazyVector]] = defaultdict(list)
 
+    @staticmethod
+    def finished(subtotal: Subtotal) -> Any:
+        leaves, outline = flatten(subtotal.message)
+        return unflatten([s.float() if i in subtotal.singles else s for i, s in enumerate(leaves)], outline)
+
     def add(self, message: Any) -> None:
         self.add_leaves(*flatten(message))
 
@@ -59,8 +64,7 @@ class Total:
         return Subtotal(unflatten(self._sums, self._outline), sorted(self._singles))
 
     def result(self) -> Any:
-        self.settle()
-        return unflatten([s.float() if i in self._singles else s for i, s in enumerate(self._sums)], self._outline)
+        return self.finished(self.subtotal())
 
     def _accumulate(self, index: int, leaf: Any) -> None:
         total = self._sums[index]
@@ -87,6 +91,12 @@ class Total:
                 f"A reply that is summed cannot hold a {type(leaf).__name__}. Reply with numbers, tensors, "
                 "dicts, tuples or records of these, or use server.gather."
             )
+
+
+def is_summable(leaf: Any) -> bool:
+    values = leaf.values() if isinstance(leaf, Counter) else ()
+    is_known = isinstance(leaf, Tensor | np.ndarray | Counter | int | float | None)
+    return is_known and all(isinstance(value, int | float) for value in values)
 
 
 def add_up(messages: Iterable[Any]) -> Any:

@@ -4,7 +4,6 @@ import copy
 import inspect
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -20,7 +19,7 @@ from fedloom.job.loading import LoadedJob
 from fedloom.job.schema import Job, Stop
 from fedloom.job.settings import JobError, Part
 from fedloom.models.catalog import MODELS, call_factory
-from fedloom.runtimes.client_state import ClientStates
+from fedloom.runtimes.client_state import States
 from fedloom.runtimes.host import Workload
 from fedloom.tasks.task import Task
 from fedloom.training.learner import Execution, seed_globals, training_loss
@@ -42,16 +41,21 @@ class Plan:
     processes: int
     threads: int
 
+    @property
+    def cohort_size(self) -> int:
+        return min(self.job.clients.per_round or 1, len(self.work.population))
 
-def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states_folder: Path) -> Plan:
+
+def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) -> Plan:
     division, task, algorithm = dataset.division, dataset.task, parts.algorithm
     job = parts.job.model_copy(update={"data": division.data, "clients": division.clients})
     assert job.clients.per_round
     device = hardware.choose_device(job.runtime)
     seed_globals(int(seeds.stream(job.seed, "model").integers(2**63)), _CPU)
-    rows = len(dataset.examples["train"])
+    rows = dataset.rows["train"]
     module, model = _build_model(loaded, parts, task, rows)
-    trial = task.batch(dataset.examples["train"], np.arange(_TRIAL_ROWS) % rows, _CPU)
+    sample = dataset.examples.get("train") or task.blank(_TRIAL_ROWS)
+    trial = task.batch(sample, np.arange(_TRIAL_ROWS) % len(sample), _CPU)
     check_fit(module, trial, task.target)
     job = job.model_copy(update={"model": model, "stop": _stop(job, task)})
     job = defaults.training(job, task, algorithm, rows, count_work(module, trial.inputs)[0])
@@ -70,7 +74,7 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states_folder: P
 
     population = Population.from_owners(np.zeros(rows, np.int64)) if algorithm.pools_rows else division.population
     per_round, largest = min(job.clients.per_round or 1, len(population)), int(population.sizes.max())
-    together = job.runtime.batch_clients and per_round > 1
+    together = job.runtime.batch_clients and per_round > 1 and not job.runtime.has_sites
     group = group_size(module, trial.inputs, costs, recipe, population.sizes) if together else 1
     step_products = costs.products * min(recipe.batch_size, largest) * max(1, min(group, per_round // 2))
     bf16 = costs.takes_bf16 and (job.runtime.precision == "bf16" or hardware.bf16_pays(step_products))
@@ -89,7 +93,7 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states_folder: P
         group_size=group,
         sample=trial.inputs.contiguous(),
         seed=job.seed,
-        states=ClientStates(states_folder),
+        states=states,
     )
     return Plan(
         job, parts, dataset, work, *hardware.processes_and_threads(job.runtime, device, per_round, step_products)

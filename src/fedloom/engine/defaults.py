@@ -4,6 +4,7 @@ None depends on `rounds`, so a run that is continued to more rounds is the same 
 """
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 from fedloom.algorithms.base import Algorithm
@@ -27,6 +28,13 @@ def algorithm(job: Job) -> Part:
     if _is_by_hand(job.train) or job.train.momentum or job.train.nesterov:
         return Part(name="fedavg")
     return Part.model_validate({"name": "fedavgm", "beta": 0.9, "nesterov": True})
+
+
+def held_out(job: Job, data: Data, given: Collection[str]) -> Data:
+    """`given` names the splits that come from files of their own."""
+    data = data.filled(split_seed=job.seed)
+    data = data if "test" in given else data.filled(test_fraction=0.2)
+    return data if "validation" in given else data.filled(validation_fraction=0.1 * stops_early(job))
 
 
 def client_count(data: Data, rows: int) -> int:

@@ -1,27 +1,36 @@
 """A whole run: from a job to a finished run folder."""
 
+import logging
 import time
-from contextlib import ExitStack, closing
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from fedloom.engine import defaults
+from fedloom.engine import defaults, hardware
 from fedloom.engine.assembly import Plan, assemble
 from fedloom.engine.dataset import Dataset, load_dataset
 from fedloom.engine.identity import difference, identity
-from fedloom.engine.parts import Given, Parts, choose_parts
+from fedloom.engine.parts import Given, Parts, check_enough_to_mask
 from fedloom.engine.rounds import Observer, Outcome, Progress, Rounds
-from fedloom.errors import FedloomError
+from fedloom.errors import FedloomError, missing_extra
 from fedloom.job.loading import LoadedJob
 from fedloom.job.schema import Reading
 from fedloom.runs.export import export_model, lasting_reading, load, tensors_digest
 from fedloom.runs.folder import RunFolder
-from fedloom.runs.tensorboard import TensorBoardLog
+from fedloom.runs.tensorboard import TensorBoardLog, require_tensorboard
+from fedloom.runtimes.calls import Runtime
+from fedloom.runtimes.client_state import ClientStates
 from fedloom.runtimes.local import local_runtime
-from fedloom.runtimes.process import repeatable
 from fedloom.tasks.predictor import Predictor
 from fedloom.training.network import Network
 from fedloom.version import __version__
+
+log = logging.getLogger("fedloom")
+
+OpenRuntime = Callable[[Plan], AbstractContextManager[Runtime]]
 
 
 @dataclass(frozen=True)
@@ -57,34 +66,85 @@ class DatasetCache:
         return self._kept[key]
 
 
-def execute(
-    loaded: LoadedJob, given: Given, folder: RunFolder, observer: Observer, datasets: DatasetCache | None = None
+def simulate(
+    loaded: LoadedJob,
+    parts: Parts,
+    given: Given,
+    folder: RunFolder,
+    observer: Observer,
+    datasets: DatasetCache | None = None,
+    open_runtime: OpenRuntime | None = None,
+    on_plan: Callable[[Plan], object] = lambda plan: None,
 ) -> Finished:
-    with repeatable(), ExitStack() as stack:
-        parts = choose_parts(loaded, given)
-        folder.check()
-        observers = [observer]
-        if parts.job.tensorboard and folder.is_kept:
+    open_runtime = open_runtime or runtime_named(parts.job.runtime.name, folder.private)
+    check_start(parts, folder)
+    dataset = (datasets or DatasetCache()).get(parts, given)
+    check_enough_to_mask(parts.job, "the number of clients", dataset.division.clients.count)
+    if parts.job.privacy.secure_aggregation:
+        log.warning(
+            'A simulation holds all the rows, so it masks nothing. runtime.name = "grpc" rehearses the masking.'
+        )
+    plan = assemble(loaded, parts, dataset, ClientStates(folder.client_states))
+    on_plan(plan)
+    with folder.locked():
+        return conduct(plan, folder, observer, open_runtime)
+
+
+def check_start(parts: Parts, folder: RunFolder) -> None:
+    """Refuses what can be refused before any data is read."""
+    folder.check()
+    if parts.job.tensorboard and folder.is_kept:
+        require_tensorboard()
+
+
+def conduct(plan: Plan, folder: RunFolder, observer: Observer, open_runtime: OpenRuntime) -> Finished:
+    """Runs what is left of the plan in a folder that the caller has locked."""
+    job = _job_values(plan)
+    if (progress := stored_progress(plan, folder)) is None:
+        return Finished(load(folder.model, model=plan.work.module), folder.read_metrics(), folder.read_summary())
+    plan.work.states.restore(progress.versions or {})
+    folder.begin(identity(plan), job, progress.metrics_bytes)
+    began, observers = time.perf_counter(), [observer]
+    with ExitStack() as stack:
+        if plan.job.tensorboard and folder.is_kept:
             observers.append(stack.enter_context(closing(TensorBoardLog(folder.path / "tensorboard"))))
-        plan = assemble(loaded, parts, (datasets or DatasetCache()).get(parts, given), folder.client_states)
-        stack.enter_context(folder.locked())
-        job, current = plan.job.model_dump(exclude_none=True, exclude={"compare"}), identity(plan)
-        progress = _stored_progress(folder, job, current)
-        if summary := folder.summary_of(job):
-            return Finished(load(folder.model, model=plan.work.module), folder.read_metrics(), summary)
-        plan.work.states.restore(progress.versions or {})
-        folder.begin(current, job, progress.metrics_bytes)
-        began = time.perf_counter()
-        with local_runtime(plan.work, plan.processes, plan.threads, folder.private) as runtime:
-            outcome = Rounds(plan, runtime, folder, progress, began).run(observers)
-        return _finish(plan, job, outcome, folder)
+        runtime = stack.enter_context(open_runtime(plan))
+        rounds = Rounds(plan, runtime, folder, progress, began)
+        del progress  # it would keep the weights of the round that the run resumed from
+        outcome = rounds.run(observers)
+        del rounds
+    return _finish(plan, job, outcome, folder, runtime.processes)
 
 
-def _stored_progress(folder: RunFolder, job: dict[str, Any], current: dict[str, Any]) -> Progress:
+def predictor_of(plan: Plan) -> Predictor:
+    return Predictor(plan.work.module, plan.work.task, Reading(**lasting_reading(plan.job.data)), plan.job.data.id)
+
+
+def _job_values(plan: Plan) -> dict[str, Any]:
+    return plan.job.model_dump(exclude_none=True, exclude={"compare"})
+
+
+def runtime_named(name: str | None, scratch: Path) -> OpenRuntime:
+    if name != "ray":
+        return partial(_local, scratch)
+    with missing_extra("ray", "The ray runtime"):
+        from fedloom.runtimes.ray_pool import ray_runtime
+    return lambda plan: ray_runtime(plan.work, plan.job.runtime, plan.cohort_size)
+
+
+def _local(scratch: Path, plan: Plan) -> AbstractContextManager[Runtime]:
+    return local_runtime(plan.work, hardware.local_devices(plan.job.runtime, plan.processes), plan.threads, scratch)
+
+
+def stored_progress(plan: Plan, folder: RunFolder) -> Progress | None:
+    """None if exactly this job has finished. Refuses a folder that holds another."""
     if not folder.has_progress():
         return Progress()
+    job, current = _job_values(plan), identity(plan)
     if changed := difference(folder.read_identity(), current, job):
         raise FedloomError(f"Cannot resume {folder.path}: {changed}. Undo that, or choose another --out.")
+    if folder.summary_of(job):
+        return None
     progress: Progress = folder.read_checkpoint()
     if progress.round > job["rounds"]:
         raise FedloomError(
@@ -94,15 +154,15 @@ def _stored_progress(folder: RunFolder, job: dict[str, Any], current: dict[str, 
     return progress
 
 
-def _finish(plan: Plan, job: dict[str, Any], outcome: Outcome, folder: RunFolder) -> Finished:
+def _finish(plan: Plan, job: dict[str, Any], outcome: Outcome, folder: RunFolder, processes: int) -> Finished:
     work, division, progress, kept = plan.work, plan.dataset.division, outcome.progress, outcome.kept
-    Network(work.module).load((kept or progress.state).weights)
+    Network(work.module).allocate().load((kept or progress.state).weights)
     history, details = folder.read_metrics(), dict(outcome.test.details if outcome.test else {})
     if outcome.test:
         details["clients"] = [
             {
                 "client": client,
-                "name": division.client_names[client] if division.client_names else str(client),
+                "name": division.client_name(client),
                 "rows": len(division.population.rows(client)),
                 "own_rows": division.test_owners is not None,
                 "test_rows": rows,
@@ -118,25 +178,26 @@ def _finish(plan: Plan, job: dict[str, Any], outcome: Outcome, folder: RunFolder
         **({"best_round": kept.round, "validation": kept.validation} if kept else {}),
         "stopped": outcome.stopped,
         **{key: sum(line[key] for line in history) for key in ("bytes_up", "bytes_down", "left_out")},
-        "rows": {name: len(examples) for name, examples in work.examples.items()},
+        "rows": plan.dataset.rows,
         "parameters": len(progress.state.weights.parameters),
         "runtime": {
+            "name": plan.job.runtime.name,
             "device": str(work.execution.device),
             "precision": "bf16" if work.execution.bf16 else "fp32",
-            "processes": plan.processes,
+            "processes": processes,
             "threads": plan.threads,
             "clients_in_a_step": work.group_size,
         },
+        "secure_aggregation": bool(plan.job.runtime.has_sites and plan.job.privacy.secure_aggregation),
         "warnings": list(progress.warnings),
         "details": details,
         "fedloom": __version__,
     }
-    data = plan.job.data
     if folder.is_kept:
         from fedloom.report.page import Split, run_page  # matplotlib is slow to import
 
         assert plan.job.model
-        export_model(folder.model, work.module, work.task, plan.job.model, data)
-        split = Split.of(division.population, division.strata, division.class_names)
+        export_model(folder.model, work.module, work.task, plan.job.model, plan.job.data)
+        split = Split.of(division.population, division.strata, division.class_names) if len(division.strata) else None
         folder.finish(run_page(job, summary, history, split), summary)
-    return Finished(Predictor(work.module, work.task, Reading(**lasting_reading(data)), data.id), history, summary)
+    return Finished(predictor_of(plan), history, summary)

@@ -1,21 +1,31 @@
 """Chooses the device, the precision and the number of processes."""
 
+import socket
+
 import torch
 
 from fedloom.job.schema import Runtime
-from fedloom.job.settings import JobError
+from fedloom.runtimes import gpus
 
 _BF16_PRODUCTS = 10_000_000  # multiply-adds in a step; below this the casts cost more than they save
 _THREAD_PRODUCTS = 30_000_000  # the least work in a step for each thread
 
 
 def choose_device(runtime: Runtime) -> torch.device:
-    if runtime.device == "cpu" or (runtime.device == "auto" and not torch.cuda.is_available()):
+    """This process's own. In a cluster, the GPUs may all be elsewhere."""
+    if runtime.name in ("mpi", "ray") and not torch.cuda.is_available():
         return torch.device("cpu")
-    index = torch.device("cuda" if runtime.device == "auto" else runtime.device).index or 0
-    if index >= (found := torch.cuda.device_count()):
-        raise JobError(f'runtime.device = {runtime.device!r}, but torch sees {found} GPUs. Use "auto" or "cpu".')
-    return torch.device("cuda", index)
+    return torch.device((_slots(runtime) or ["cpu"])[0])
+
+
+def local_devices(runtime: Runtime, processes: int) -> list[str]:
+    host = socket.gethostname()
+    workers = [host] * (len(_slots(runtime)) if runtime.gpus and runtime.device != "cpu" else processes)
+    return gpus.place(runtime, workers, {host: torch.cuda.device_count()})
+
+
+def _slots(runtime: Runtime) -> list[str]:
+    return gpus.slots(runtime, socket.gethostname(), torch.cuda.device_count())
 
 
 def has_fast_bf16(device: torch.device) -> bool:
@@ -33,7 +43,7 @@ def processes_and_threads(
 ) -> tuple[int, int]:
     """One thread for each worker is quickest. Only cores that would otherwise idle become extra threads."""
     if device.type == "cuda":
-        return min(runtime.workers or 1, per_round), 1
+        return min(runtime.workers or len(_slots(runtime)), per_round), 1
     from loky import cpu_count  # it knows of affinity masks and container quotas
 
     cores = runtime.workers or cpu_count()

@@ -24,7 +24,7 @@ class Health(Record):
 
     def after(self, accounts: Accounts) -> "Health":
         if not accounts.used and NOT_FINITE in accounts.left_out.values():
-            return self._worse(len(accounts.left_out), "every client's update held NaN or infinity", self.exploded)
+            return self._worse(len(accounts.left_out), "the clients' updates held NaN or infinity", self.exploded)
         if not accounts.used and accounts.left_out:
             return self._worse(len(accounts.left_out), "every client's update had the wrong shape", self.exploded)
         if not accounts.used:

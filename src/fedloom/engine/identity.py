@@ -3,12 +3,14 @@
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from fedloom import plugins
 from fedloom.engine.assembly import Plan
 from fedloom.job.loading import CODE_KEYS, DATA_KEYS, dotted
+from fedloom.job.schema import Deploy, Runtime
 from fedloom.runs.export import tensors_digest
 
 _BUILT = "the model's layers or starting weights"
@@ -21,16 +23,18 @@ _FREE_KEYS = (
     "data.image_folder",
     "stop.target",
     "stop.patience",
-    "runtime.workers",
-    "runtime.device",
-    "runtime.batch_clients",
+    *(f"runtime.{key}" for key in Runtime.model_fields if key != "precision"),
+    *(f"deploy.{key}" for key in Deploy.model_fields),
 )
 
 
+def lasting_settings(job: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in dotted(job) if ".".join(key.split(".")[:2]) not in _FREE_KEYS}
+
+
 def identity(plan: Plan) -> dict[str, Any]:
-    settings = {
-        k: v for k, v in dotted(plan.job.model_dump(exclude_none=True, exclude={"compare"})) if k not in _FREE_KEYS
-    }
+    settings = lasting_settings(plan.job.model_dump(exclude_none=True, exclude={"compare"}))
+    settings["the kind of run"] = "between sites" if plan.job.runtime.has_sites else "a simulation"
     for key in CODE_KEYS:  # files are known by their content, so a project may move
         if plugins.is_reference(settings.get(key, "")):
             settings[key] = Path(settings[key]).name

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from fedloom import plugins
-from fedloom.aggregation.rules import RULES, Rule
+from fedloom.aggregation.rules import FEWEST_SITES, RULES, Rule
 from fedloom.aggregation.stages import Clip, Stage
 from fedloom.algorithms.base import Algorithm
 from fedloom.algorithms.catalog import ALGORITHMS
@@ -50,6 +50,9 @@ class Parts:
 
 def choose_parts(loaded: LoadedJob, given: Given) -> Parts:
     job = loaded.job.filled(algorithm=defaults.algorithm(loaded.job) if given.algorithm is None else Part(name=""))
+    runtime = job.runtime.filled(name="local")
+    privacy = job.privacy.filled(secure_aggregation=runtime.has_sites)
+    job = job.model_copy(update={"runtime": runtime, "privacy": privacy})
     assert job.algorithm
     code: dict[str, str] = {}
 
@@ -125,10 +128,20 @@ def _check_pairings(parts: Parts) -> None:
         raise JobError(
             f'{name} relies on the mean, so aggregation.rule = "{rule}" would be wrong. Use fedavg or fedopt.'
         )
-    if job.privacy.secure_aggregation:
-        if algorithm.gathers or parts.rule.gathers:
-            raise JobError(
-                f"{name if algorithm.gathers else rule} needs single updates, which secure aggregation hides. "
-                "Set privacy.secure_aggregation = false."
-            )
-        raise JobError("this version simulates only, and has no secure aggregation. Remove privacy.secure_aggregation.")
+    if job.runtime.has_sites and not algorithm.federated:
+        raise JobError(f'{name} is a bound that only a simulation can compute. Run it with runtime.name = "local".')
+    if job.privacy.secure_aggregation and (algorithm.gathers or parts.rule.gathers):
+        raise JobError(
+            f"{name if algorithm.gathers else rule} needs single updates, which secure aggregation hides. "
+            "Set privacy.secure_aggregation = false."
+        )
+    check_enough_to_mask(job, "clients.per_round", job.clients.per_round)
+    check_enough_to_mask(job, "deploy.quorum", job.deploy.quorum)
+
+
+def check_enough_to_mask(job: Job, what: str, count: int | None) -> None:
+    if job.privacy.secure_aggregation and count is not None and count < FEWEST_SITES:
+        raise JobError(
+            f"{what} is {count}, but secure aggregation needs {FEWEST_SITES} sites: of two, each could subtract "
+            "itself. Raise it, or set privacy.secure_aggregation = false, which shows the server each site's update."
+        )

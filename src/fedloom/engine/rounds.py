@@ -1,9 +1,10 @@
 """The loop over rounds."""
 
+import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from fedloom.aggregation.total import is_finite
@@ -20,6 +21,7 @@ from fedloom.runtimes.calls import Runtime
 from fedloom.tasks.task import ClientScores
 from fedloom.training.learner import seed_globals
 from fedloom.training.network import Network
+from fedloom.weights import Weights
 
 log = logging.getLogger("fedloom")
 
@@ -50,9 +52,16 @@ class Outcome(Record):
 
 
 class Observer(Protocol):
-    def started(self, plan: Plan, done: int) -> None: ...
+    def started(self, plan: Plan, done: int, processes: int) -> None: ...
 
     def round_ended(self, line: dict[str, Any]) -> None: ...
+
+
+class Narrator(Observer, Protocol):
+    def say(self, text: str) -> None: ...
+
+    def watch(self, statuses: Callable[[], Mapping[str, str]]) -> None:
+        """`statuses` tells what each site is doing."""
 
 
 class Rounds:
@@ -62,16 +71,20 @@ class Rounds:
         self._algorithm, self._job, self._last = plan.parts.algorithm, plan.job, plan.job.rounds
         self._origin = began - progress.seconds
         self._saved = progress
-        self._saved_at = -_CHECKPOINT_SECONDS + time.perf_counter()
+        # Sites unmask a round for one cohort only, so between them no finished round may be lost.
+        self._interval = 0.0 if plan.job.runtime.has_sites else _CHECKPOINT_SECONDS
+        self._saved_at = time.perf_counter() - self._interval
         if progress.state is None:
             with blaming_user_code():
                 progress = progress.replace(state=self._algorithm.start(Network(plan.work.module).read()))
+        if plan.job.runtime.has_sites:  # the server's memory is then its state and one sum
+            Network(plan.work.module).release()
         self._progress = self._good = progress
-        self._test: tuple[int, Scores] | None = None
+        self._test: tuple[int, Scores | None] | None = None
 
     def run(self, observers: Sequence[Observer]) -> Outcome:
         for observer in observers:
-            observer.started(self._plan, self._progress.round)
+            observer.started(self._plan, self._progress.round, self._runtime.processes)
         mark = time.perf_counter()
         while self._progress.round < self._last and not self._reason_to_stop():
             line = self._train(mark)
@@ -86,6 +99,7 @@ class Rounds:
     def _train(self, mark: float) -> dict[str, Any]:
         before = self._progress
         server = self._server(before.round + 1)
+        server.muster()
         if self._plan.work.execution.user_code:
             seed_globals(int(server.rng.integers(2**63)), self._plan.work.execution.device)
         try:
@@ -104,7 +118,10 @@ class Rounds:
         for reason, count in Counter(accounts.left_out.values()).items():
             client = min(client for client, own in accounts.left_out.items() if own == reason)
             others = f", and so were {count - 1} more" if count > 1 else ""
-            self._warn(f"Round {server.round}: client {client}'s update was left out because {reason}{others}.")
+            name = (
+                self._plan.dataset.division.client_name(client) if self._job.runtime.has_sites else f"client {client}"
+            )
+            self._warn(f"Round {server.round}: {name}'s update was left out because {reason}{others}.")
         if not is_finite(state.weights.parameters):
             raise self._diverged("the model's weights became NaN or infinite")
         if health.has_diverged(len(self._plan.work.population), server.round == self._last):
@@ -126,8 +143,9 @@ class Rounds:
 
     def _score(self, line: dict[str, Any]) -> None:
         number, every, began = self._progress.round, self._job.eval_every, time.perf_counter()
-        if "validation" in self._plan.work.examples and number % self._job.stop.every == 0:
-            line["validation"], best = self._validate()
+        if "validation" in self._plan.dataset.rows and number % self._job.stop.every == 0:
+            metrics, best = self._validate()
+            line |= {"validation": metrics} if metrics else {}
             self._progress = self._progress.replace(best=best)
         if (every and number % every == 0) or number == self._last or self._reason_to_stop():
             line |= {"test": test.metrics} if (test := self._current_test()) else {}
@@ -140,7 +158,7 @@ class Rounds:
         if not self._progress.health.bad_rounds:
             self._good = self._progress
             self._plan.work.states.drop_outdated(self._progress.versions or {})
-            if time.perf_counter() - self._saved_at >= _CHECKPOINT_SECONDS:
+            if time.perf_counter() - self._saved_at >= self._interval:
                 self._save(self._progress)
 
     def _save(self, progress: Progress) -> None:
@@ -153,31 +171,38 @@ class Rounds:
 
     def _validate(self) -> tuple[dict[str, float], Best | None]:
         progress = self._progress
-        metrics = self._scores("validation").metrics
+        if (scores := self._scores("validation")) is None:
+            return {}, progress.best
+        metrics = scores.metrics
         best = stopping.improved(self._job.stop, progress.best, progress.round, progress.state.weights, metrics)
         if best is not None and not self._algorithm.shares_model:
             best = best.replace(test=self._current_test())
         return metrics, best or progress.best
 
     def _current_test(self) -> Scores | None:
-        if "test" not in self._plan.work.examples:
+        if "test" not in self._plan.dataset.rows:
             return None
         if self._test is None or self._test[0] != self._progress.round:
             self._test = self._progress.round, self._scores("test")
         return self._test[1]
 
-    def _scores(self, split: Any) -> Scores:
-        with blaming_user_code():
-            return self._algorithm.score(self._progress.state, self._server(self._progress.round), split)
+    def _scores(self, split: Any, weights: Weights | None = None) -> Scores | None:
+        """Of the current state, unless `weights` are given. None if too few sites can score."""
+        server = self._server(self._progress.round)
+        with contextlib.suppress(NothingToAverage), blaming_user_code(passing=NothingToAverage):
+            return (
+                server.score(weights, split) if weights else self._algorithm.score(self._progress.state, server, split)
+            )
+        return None
 
     def _outcome(self) -> Outcome:
         progress, best = self._progress, self._progress.best
-        if "validation" in self._plan.work.examples and progress.round % self._job.stop.every:
+        if "validation" in self._plan.dataset.rows and progress.round % self._job.stop.every:
             _, best = self._validate()  # not saved, so that a longer run goes on as if it had never stopped
-        if best is None or best.round == progress.round or "test" not in self._plan.work.examples:
+        if best is None or best.round == progress.round or "test" not in self._plan.dataset.rows:
             test = self._current_test()
         else:
-            test = best.test or self._server(progress.round).score(best.weights, "test")
+            test = best.test or self._scores("test", best.weights)
         by_client = test.by_client if test else {}
         if test and by_client is None:
             by_client = self._server(progress.round).scores_by_client((best or progress.state).weights, test)

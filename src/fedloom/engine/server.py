@@ -1,9 +1,9 @@
 """The server's view of one round: it draws the cohort, makes calls and keeps the accounts."""
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -43,14 +43,18 @@ class RoundServer:
         assert clients.count and clients.per_round
         self._plan, self._runtime, self._first_call, self._earlier_versions = plan, runtime, calls, versions
         self.round, self.calls = round, calls
-        self.client_count, self.per_round, self.row_count = clients.count, clients.per_round, len(population.order)
+        self.client_count, self.per_round, self.row_count = clients.count, clients.per_round, plan.dataset.rows["train"]
         self.rng = seeds.stream(plan.job.seed, "server", round)
         self.accounts = Accounts()
         self.new_versions: dict[int, int] = {}
-        draw = seeds.stream(plan.job.seed, "cohort", round)
-        self.cohort = sorted(draw.choice(len(population), min(self.per_round, len(population)), replace=False).tolist())
+        draw = self._draw = seeds.stream(plan.job.seed, "cohort", round)
+        self.cohort = sorted(draw.choice(len(population), plan.cohort_size, replace=False).tolist())
         dropout = clients.dropout if plan.parts.algorithm.federated else 0
         self.dropped = set(np.compress(draw.random(len(self.cohort)) < dropout, self.cohort).tolist())
+
+    def muster(self) -> None:
+        drawn, self.cohort = self.cohort, self._runtime.muster(self.cohort, self._draw)
+        self.dropped |= set(drawn) - set(self.cohort) if len(self.cohort) < len(drawn) else set()
 
     @property
     def listed(self) -> list[int]:
@@ -94,13 +98,15 @@ class RoundServer:
         return self.learner.train(Lesson(weights, examples, chosen, self.rng, recipe, shift))
 
     def score(self, weights: Weights, split: Split) -> Scores:
-        if split not in self._plan.work.examples:
+        if split not in self._plan.dataset.rows:
             raise FedloomError(f"The algorithm scores {split} rows, but there are none. Set data.{split}_fraction.")
         target, sums = self._plan.work.task.target, self._runtime.score(weights, split)
         return Scores(target.metrics(sums), target.details(sums))
 
     def scores_by_client(self, weights: Weights, overall: Scores) -> ClientScores:
         work = self._plan.work
+        if self._plan.job.runtime.has_sites:  # a site's own scores stay with it
+            return {}
         examples = work.examples["test"]
         if work.test_owners is None:
             return dict.fromkeys(self.listed, (len(examples), overall.metrics))
@@ -124,12 +130,12 @@ class RoundServer:
         if (name := getattr(step, "__name__", step)) not in algorithm.client_steps:
             raise FedloomError(f"{name} is not a client step. List it in the algorithm's `client_steps`.")
         asked = self.cohort if clients is None else sorted(set(map(int, clients)))
-        if asked and not 0 <= asked[0] <= asked[-1] < len(self._plan.work.population):
+        if asked and not 0 <= asked[0] <= asked[-1] < max(len(self._plan.work.population), self.cohort[-1] + 1):
             raise FedloomError(
                 f"The algorithm calls a client that does not exist. They are 0 to {self.client_count - 1}."
             )
         present = [client for client in asked if client not in self.dropped]
-        versions = {c: v for c in present if (v := self.new_versions.get(c) or self._earlier_versions.get(c))}
+        versions = ChainMap(self.new_versions, cast(dict[int, int], self._earlier_versions))
         self.calls += 1
         call = Call(str(name), self.round, self.calls - self._first_call, self.calls, summed, message, own, versions)
         answer = self._runtime.run(call, present)
@@ -137,8 +143,11 @@ class RoundServer:
         replies = _commonest_form(answer.replies) if one_form else answer.replies
         used = {client for reply in replies for client in reply.clients}
         accounts.used |= used
+        self.dropped |= set(answer.dropped)
         accounts.left_out |= {
-            client: answer.left_out.get(client, WRONG_SHAPE) for client in present if client not in used
+            client: answer.left_out.get(client, WRONG_SHAPE)
+            for client in present
+            if client not in used and client not in self.dropped
         }
         accounts.losses += [reply.content[1:] for reply in replies]
         if algorithm.federated:

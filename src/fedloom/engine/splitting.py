@@ -15,10 +15,11 @@ from fedloom.data.reading import Options, is_id_name
 from fedloom.data.sources import HOLDER, Loaded, load_files, load_objects
 from fedloom.data.table import Array, Table, Text, column_key, natural_order
 from fedloom.engine import defaults
+from fedloom.engine.holding_out import hold_out, people_of, strata_of
 from fedloom.engine.parts import Given, Parts, described
-from fedloom.errors import FedloomError
 from fedloom.job.schema import Clients, Data, Job
 from fedloom.job.settings import JobError
+from fedloom.tasks.learning import checked_classes, declared_classes, distinct_classes
 from fedloom.tasks.targets import Classes
 
 log = logging.getLogger("fedloom")
@@ -43,6 +44,9 @@ class Division:
     def class_names(self) -> list[str] | None:
         return self.classes.names if self.classes else None
 
+    def client_name(self, client: int) -> str:
+        return self.client_names[client] if self.client_names else str(client)
+
 
 def divide(
     parts: Parts, given: Given, on_read: Callable[[str, Loaded], object] = lambda key, source: None
@@ -56,19 +60,17 @@ def divide(
         on_read("server.labeled" if name == "server" else f"data.{name}", source)
     assert data.label and data.input
     as_given = parts.model is not None and given.train is not None and _is_plain_array(tables["train"], data.input)
-    data = data.filled(scale=not as_given, split_seed=job.seed)
-    data = data if "test" in tables else data.filled(test_fraction=0.2)
-    data = data if "validation" in tables else data.filled(validation_fraction=0.1 * defaults.stops_early(job))
+    data = defaults.held_out(job, data.filled(scale=not as_given), tables.keys())
 
-    tables = _set_unlabelled_aside(data, tables, options)
+    tables = set_unlabelled_aside(data, tables, options)
     classes = None if data.task == "tabular-regression" else _classes(data, tables["train"], by_value=as_given)
     partition = parts.partition or _default_partition(job.clients, sources["train"])
     owner_column = client_column or (HOLDER if isinstance(partition, ByFile) else None)
     _warn_of_shared_groups(data, tables)
-    tables |= _hold_out(job, data, tables["train"], classes, owner_column)
+    tables |= hold_out(data, tables["train"], classes, owner_column, job.server.labels_per_class)
 
     train = tables["train"]
-    strata = _strata(train, data, classes)
+    strata = strata_of(train, data, classes)
     if classes:
         _warn_of_unshared_classes(train, strata)
     names = test_owners = unlabeled_owners = None
@@ -152,7 +154,7 @@ def _is_plain_array(table: Table, inputs: list[str]) -> bool:
     return inputs == ["x"] and isinstance(column, np.ndarray) and column.ndim > 1 and column.dtype != np.uint8
 
 
-def _set_unlabelled_aside(data: Data, tables: dict[str, Table], options: Options) -> dict[str, Table]:
+def set_unlabelled_aside(data: Data, tables: dict[str, Table], options: Options) -> dict[str, Table]:
     assert data.label
     result = {}
     for name, table in tables.items():
@@ -166,43 +168,12 @@ def _set_unlabelled_aside(data: Data, tables: dict[str, Table], options: Options
 def _classes(data: Data, table: Table, by_value: bool) -> Classes:
     """With `by_value`, labels that are small whole numbers keep their value as their output's index."""
     assert data.label
-    text = table.text(data.label)
-    if data.classes is not None:
-        names = [str(name) for name in data.classes]
-        if len(set(names)) < len(names):
-            raise JobError("data.classes names a class twice.")
-    else:
-        names = text.names if text.declared else natural_order(list(text.counts()))
+    text, names = table.text(data.label), declared_classes(data)
+    if names is None:
+        names = text.names if text.declared else distinct_classes(text.counts(), table.name)
         if by_value and all(name.isdecimal() for name in names) and int(names[-1]) < MOST_CLASSES:
             names = [str(value) for value in range(int(names[-1]) + 1)]
-        # Single letters aside, two spellings of a label are one class.
-        spellings: dict[str, str] = {}
-        for name in [] if text.declared else names:
-            first = spellings.setdefault(roles.loosely(name), name)
-            if first != name and max(len(name), len(first)) > 2:
-                log.warning(f"{table.name}: the labels {first!r} and {name!r} are taken as one class.")
-                names = [kept for kept in names if kept != name]
-    if not 2 <= len(names) <= MOST_CLASSES:
-        raise FedloomError(
-            f"{table.name}: the label {data.label!r} has {len(names):,} classes, but needs 2 to {MOST_CLASSES:,}. "
-            "Check data.label and data.task."
-        )
-    return Classes(data.label, names)
-
-
-def _strata(table: Table, data: Data, classes: Classes | None) -> Array:
-    assert data.label
-    if classes:
-        return classes.encode(table)
-    values = table.numbers(data.label).reshape(len(table), -1)
-    table.refuse(np.isinf(values), f"the label {data.label!r} is infinite. Correct it, or leave it empty.")
-    return splits.quantile_bins(values[:, 0].astype(np.float64))
-
-
-def _people(table: Table, data: Data) -> Array:
-    """A number for each row that is shared by the rows of one group."""
-    codes = table.text(data.group).codes if data.group else np.full(len(table), -1)
-    return np.where(codes < 0, codes.max() + 1 + np.arange(len(table)), codes)
+    return checked_classes(data.label, names, table.name)
 
 
 def _warn_of_shared_groups(data: Data, tables: dict[str, Table]) -> None:
@@ -226,49 +197,6 @@ def _warn_of_unshared_classes(table: Table, strata: Array) -> None:
                 return
 
 
-def _hold_out(
-    job: Job, data: Data, table: Table, classes: Classes | None, owner_column: str | None
-) -> dict[str, Table]:
-    strata, people, rows = _strata(table, data, classes), _people(table, data), np.arange(len(table), dtype=np.int32)
-    # Every client gives up its share of every class, so that each has held-out rows of its own.
-    owners = table.text(owner_column).codes.astype(np.int64) + 1 if owner_column else 0
-    cells = np.unique(owners * (strata.max() + 1) + (strata if classes else 0 * strata), return_inverse=True)[1]
-    aside: dict[str, Array] = {}
-
-    def rng(purpose: str) -> np.random.Generator:
-        return seeds.stream(data.split_seed or 0, purpose)
-
-    def set_aside(name: str, marked: Array) -> None:
-        nonlocal rows
-        if not marked.any() or marked.all():
-            raise JobError(f"{table.name} has too few rows ({len(table)}) to set {name} rows aside. Lower their share.")
-        aside[name], rows = rows[marked], rows[~marked]
-
-    def hold_out(name: str, fraction: float | None) -> None:
-        if fraction:
-            first, person = splits.groups_of(people[rows])
-            set_aside(name, splits.hold_out(cells[rows][first], fraction, rng(name))[person])
-
-    if classes is None and (job.server.labels_per_class or data.imbalance > 1):
-        raise JobError("data.imbalance and server.labels_per_class need classes, but the task is regression.")
-    hold_out("test", data.test_fraction)
-    if classes and (wanted := job.server.labels_per_class):
-        counts = np.bincount(strata[rows], minlength=classes.outputs)
-        if counts.min() < wanted:
-            raise JobError(
-                f"server.labels_per_class = {wanted}, but class {classes.names[counts.argmin()]!r} "
-                f"has {counts.min()} training rows. Lower it."
-            )
-        chosen = splits.shuffled_ranks(strata[rows], rng("server")) < wanted
-        set_aside("server", np.isin(people[rows], people[rows][chosen]))
-    if data.imbalance > 1:
-        rows = rows[splits.long_tail(strata[rows], data.imbalance, rng("imbalance"))]
-    hold_out("validation", data.validation_fraction)
-    return {"train": table if len(rows) == len(table) else table.take(rows)} | {
-        k: table.take(v) for k, v in aside.items()
-    }
-
-
 def _default_partition(clients: Clients, train: Loaded) -> Partition:
     holders = len(train.table.text(HOLDER).names)
     if train.are_clients and (clients.count in (None, holders) or not train.files):
@@ -277,7 +205,7 @@ def _default_partition(clients: Clients, train: Loaded) -> Partition:
 
 
 def _deal(partition: Dealt, clients: Clients, data: Data, table: Table, strata: Array) -> Population:
-    first, person = splits.groups_of(_people(table, data))
+    first, person = splits.groups_of(people_of(table, data))
     count = clients.count or max(clients.per_round or 1, min(len(first), defaults.client_count(data, len(table))))
     population = partition.deal(strata[first], count, seeds.stream(data.split_seed or 0, "partition"))
     return Population.from_owners(population.owners()[person])
@@ -285,7 +213,7 @@ def _deal(partition: Dealt, clients: Clients, data: Data, table: Table, strata: 
 
 def _follow_groups(data: Data, train: Table, population: Population, unlabeled: Table) -> Array:
     """An unlabelled row goes to its group's client, or else to a random one."""
-    first, person = splits.groups_of(_people(unlabeled, data))
+    first, person = splits.groups_of(people_of(unlabeled, data))
     owners = seeds.stream(data.split_seed or 0, "unlabeled").integers(len(population), size=len(first))[person]
     if not data.group:
         return owners

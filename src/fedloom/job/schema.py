@@ -112,15 +112,33 @@ class Stop(Settings):
 
 
 class Runtime(Settings):
-    name: Literal["local"] = "local"
+    name: Literal["local", "ray", "mpi", "grpc", "mqtt"] | None = None
     workers: Count | None = None
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     batch_clients: bool = True
+    gpus: dict[str, list[Annotated[int, Field(ge=0)]]] | None = None
+    address: str | None = None
+    broker: str | None = None
+    broker_tls: bool = False
+
+    @property
+    def has_sites(self) -> bool:
+        return self.name in ("grpc", "mqtt")
+
+
+class Deploy(Settings):
+    """All but the quorum are seconds."""
+
+    quorum: Count | None = None
+    deadline: Positive = 3600.0
+    grace: NonNegative = 30.0
+    wait: Positive = 86400.0
+    silence: Annotated[float, Field(ge=1, le=86400)] | None = None
 
 
 class Privacy(Settings):
-    secure_aggregation: bool = False
+    secure_aggregation: bool | None = None
 
 
 class Job(Settings):
@@ -137,5 +155,6 @@ class Job(Settings):
     aggregation: Aggregation = Aggregation()
     stop: Stop = Stop()
     runtime: Runtime = Runtime()
+    deploy: Deploy = Deploy()
     privacy: Privacy = Privacy()
     compare: dict[str, dict[str, Any]] = Field(default_factory=dict)

@@ -15,6 +15,7 @@ from fedloom.data.table import Array
 from fedloom.job.loading import CODE_KEYS, DATA_KEYS, assign, lookup
 from fedloom.report import charts
 from fedloom.runs.folder import job_text
+from fedloom.tasks.targets import LOWER_IS_BETTER
 
 _MOST_BARS = 60
 _MOST_COLOURS = 20
@@ -33,7 +34,7 @@ class Split:
         return cls(population.owners(), strata, names)
 
 
-def run_page(job: Mapping[str, Any], summary: Mapping[str, Any], history: Lines, split: Split) -> str:
+def run_page(job: Mapping[str, Any], summary: Mapping[str, Any], history: Lines, split: Split | None) -> str:
     job = _without_folders(job)
     details = summary["details"]
     return render(
@@ -43,13 +44,28 @@ def run_page(job: Mapping[str, Any], summary: Mapping[str, Any], history: Lines,
         summary=summary,
         curves=_curves(history, summary, job["stop"]["metric"]),
         traffic=_traffic(history) if summary["bytes_down"] else None,
-        split=split_picture(split),
+        split=split and split_picture(split),
         classes=details.get("classes"),
         confusion=details.get("confusion") if len(details.get("classes", ())) <= _MOST_CONFUSION else None,
         models=details.get("models"),
         clients=[entry for entry in details.get("clients", []) if entry["own_rows"]],
         dropped=sum(line["dropped"] for line in history),
         round_seconds=float(np.median([line["seconds"] for line in history])),
+    )
+
+
+def site_page(job: Mapping[str, Any], summary: Mapping[str, Any], sent: Sequence[tuple[str, int, int]]) -> str:
+    job = _without_folders(job)
+    return render(
+        "site.html",
+        job=job,
+        job_text=job_text(job),
+        summary=summary,
+        alone=summary.get("alone", {}),
+        classes=summary["details"].get("classes"),
+        alone_classes=summary.get("alone_details", {}).get("classes"),
+        lower_is_better=LOWER_IS_BETTER,
+        sent=sent,
     )
 
 

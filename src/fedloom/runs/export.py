@@ -1,7 +1,6 @@
 """The `model/` folder: weights as safetensors, the network as source, and how to prepare inputs and read outputs."""
 
 import contextlib
-import dataclasses
 import hashlib
 import json
 import os
@@ -11,7 +10,6 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from pydantic import TypeAdapter
 from torch import Tensor, nn
 
 from fedloom import plugins
@@ -49,7 +47,7 @@ def export_model(folder: Path, module: nn.Module, task: Task, model: Part, data:
         "model": {"name": name, **model.parameters},
         "input_shape": task.features.shape,
         "outputs": task.target.outputs,
-        "task": dataclasses.asdict(task),
+        "task": task.config(),
         "reading": lasting_reading(data),
         "id": data.id or data.group or None,
     }
@@ -84,7 +82,7 @@ def load(
         config = json.loads((path / _CONFIG).read_bytes())
         if config["format"] > FORMAT:
             raise FedloomError(f"{path} has format {config['format']}, newer than this fedloom reads. Upgrade it.")
-        task, part = TypeAdapter(Task).validate_python(config["task"]), Part.model_validate(config["model"])
+        task, part = Task.from_config(config["task"]), Part.model_validate(config["model"])
         tensors, reading, id_column = safetensors.torch.load_file(path / _WEIGHTS), config["reading"], config["id"]
     except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
         raise FedloomError(f"{path} is damaged or is not a fedloom model: {str(error)[:200]}") from None

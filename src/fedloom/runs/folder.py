@@ -71,8 +71,15 @@ class RunFolder:
         """The summary, if exactly this job has already finished here."""
         files = (self._summary, self._job, self.report, self.model / "config.json", self.model / "model.safetensors")
         if all(path.exists() for path in files) and self._job.read_bytes() == job_text(job).encode():
-            return json.loads(self._summary.read_bytes())
+            return self.read_summary()
         return None
+
+    @property
+    def has_summary(self) -> bool:
+        return self._summary.exists()
+
+    def read_summary(self) -> dict[str, Any]:
+        return json.loads(self._summary.read_bytes())
 
     def read_job(self) -> dict[str, Any]:
         return tomllib.loads(self._job.read_text(encoding="utf-8"))

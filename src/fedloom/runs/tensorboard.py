@@ -8,14 +8,18 @@ from fedloom.errors import missing_extra
 from fedloom.job.loading import dotted
 
 
+def require_tensorboard() -> Any:
+    with missing_extra("tensorboard", "tensorboard = true"):
+        from torch.utils.tensorboard import SummaryWriter
+    return SummaryWriter
+
+
 class TensorBoardLog:
     def __init__(self, folder: Path) -> None:
-        with missing_extra("tensorboard", "tensorboard = true"):
-            from torch.utils.tensorboard import SummaryWriter
-        self._open = lambda done: SummaryWriter(folder, purge_step=done + 1, flush_secs=5)
-        self._writer: SummaryWriter | None = None
+        self._open = lambda done: require_tensorboard()(folder, purge_step=done + 1, flush_secs=5)
+        self._writer: Any = None
 
-    def started(self, plan: object, done: int) -> None:
+    def started(self, plan: object, done: int, processes: int) -> None:
         self._writer = self._open(done)
 
     def round_ended(self, line: Mapping[str, Any]) -> None:

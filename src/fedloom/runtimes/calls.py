@@ -1,6 +1,9 @@
 """The seam under all server code: a call to clients, and the answer."""
 
+from collections.abc import Mapping
 from typing import Any, Protocol
+
+import numpy as np
 
 from fedloom.algorithms.base import Split
 from fedloom.messages import Record
@@ -20,7 +23,14 @@ class Call(Record):
     summed: bool
     message: Any
     own_messages: dict[int, Any]  # these clients get their own instead
-    state_versions: dict[int, int]  # the committed version, for clients that have a state
+    state_versions: Mapping[int, int]  # the committed version, for clients that have a state
+
+    def for_clients(self, clients: list[int]) -> "Call":
+        own, versions = self.own_messages, self.state_versions
+        return self.replace(
+            own_messages={client: own[client] for client in clients if client in own},
+            state_versions={client: versions[client] for client in clients if client in versions} if versions else {},
+        )
 
 
 class Replies(Record):
@@ -36,14 +46,22 @@ class Answer(Record):
     left_out: dict[int, str]  # with the reason
     wrote_state: list[int]
     bytes_up: int
+    states: dict[int, Any] | None = None  # those written, from a host that was handed them
+    dropped: tuple[int, ...] = ()  # asked, but not heard
 
 
 class Runtime(Protocol):
+    processes: int
+
     @property
     def learner(self) -> Learner:
         """For the server's own use."""
 
+    def muster(self, drawn: list[int], rng: np.random.Generator) -> list[int]:
+        """The round's cohort. Real sites may be absent, and others may stand in for them."""
+
     def run(self, call: Call, clients: list[int]) -> Answer:
         """The answer depends on the call alone, not on the order in which clients finish."""
 
-    def score(self, weights: Weights, split: Split) -> Sums: ...
+    def score(self, weights: Weights, split: Split) -> Sums:
+        """Raises NothingToAverage if too few sites hold such rows."""

@@ -7,11 +7,38 @@ call that is repeated, or lost in a crash, leaves no trace.
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from fedloom import codec
 from fedloom.errors import FedloomError
 from fedloom.storage import make_durable, writing
+
+
+class StatesElsewhere:
+    """For a process whose clients' states lie on other machines. It only knows which versions the checkpoint names."""
+
+    saved: Mapping[int, int] = MappingProxyType({})
+
+    def read(self, client: int, version: int) -> Any:
+        raise NotImplementedError
+
+    def write(self, client: int, version: int, state: Any) -> None:
+        raise NotImplementedError
+
+    def restore(self, versions: Mapping[int, int]) -> None:
+        self.saved = versions
+
+    after_checkpoint = restore
+
+    def note_written(self, clients: Iterable[int], version: int) -> None:
+        pass
+
+    def drop_outdated(self, versions: Mapping[int, int]) -> None:
+        pass
+
+    def before_checkpoint(self) -> None:
+        pass
 
 
 @dataclass
@@ -21,7 +48,9 @@ class ClientStates:
     _unsaved: set[tuple[int, int]] = field(default_factory=set)
 
     def read(self, client: int, version: int) -> Any:
-        return codec.read(self._path(client, version)) if version else None
+        if version and not (path := self._path(client, version)).exists():
+            raise FedloomError(f"{path} is missing, so this client's part in the run cannot go on. Restore it.")
+        return codec.read(path) if version else None
 
     def write(self, client: int, version: int, state: Any) -> None:
         path, pieces = self._path(client, version), codec.encode(state)
@@ -56,6 +85,15 @@ class ClientStates:
         self._drop(self._saved | self._unsaved, versions)
         self._saved, self._unsaved = set(versions.items()), set()
 
+    def keep_from(self, client: int, oldest: int, newest: int) -> None:
+        """For a site, which hears of checkpoints only with calls: makes `newest` last, and drops the outdated."""
+        with writing(self.folder):
+            make_durable(self._path(client, newest))
+            make_durable(self.folder)
+            for path in self.folder.iterdir():
+                if int(path.suffix[1:]) < oldest:
+                    path.unlink()
+
     def _drop(self, entries: set[tuple[int, int]], versions: Mapping[int, int]) -> set[tuple[int, int]]:
         outdated = {(client, version) for client, version in entries if versions.get(client) != version}
         for entry in outdated:
@@ -64,3 +102,6 @@ class ClientStates:
 
     def _path(self, client: int, version: int) -> Path:
         return self.folder / f"{client}.{version}"
+
+
+States = ClientStates | StatesElsewhere

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from fedloom.aggregation.stages import Stage
@@ -20,14 +21,17 @@ from fedloom.data.table import Array
 from fedloom.errors import FedloomError, blaming_user_code
 from fedloom.messages import LazyVector, Record, Weighted, flatten, formed, map_parts, payload_bytes
 from fedloom.runtimes.calls import NOT_FINITE, WRONG_SHAPE, Answer, Call, Replies
-from fedloom.runtimes.client_state import ClientStates
+from fedloom.runtimes.client_state import States
+from fedloom.tasks.targets import Sums
 from fedloom.tasks.task import Examples, Task
 from fedloom.training.learner import Execution
 from fedloom.training.lesson import Lesson, Recipe, Trained
+from fedloom.training.network import Network
 from fedloom.training.trainer import Trainer
 from fedloom.weights import Update, Weights
 
 _RATE_AFTER_DECAY = 0.1
+_SCORING_SPAN = 512
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,10 @@ class Workload:
     group_size: int
     sample: Tensor
     seed: int
-    states: ClientStates
+    states: States
+
+    def on(self, device: str) -> "Workload":
+        return dataclasses.replace(self, execution=dataclasses.replace(self.execution, device=torch.device(device)))
 
     def recipe_at(self, round: int) -> Recipe:
         if self.cosine_rounds is None:
@@ -60,6 +67,7 @@ class Workload:
 class Steps(Record):
     call: Call
     groups: list[list[int]]  # clients that may share training steps
+    states: dict[int, Any] | None = None  # for a host that cannot read them itself
 
 
 class Scoring(Record):
@@ -74,12 +82,15 @@ class Host:
         self._work = work
         self._trainer = Trainer(module, work.task, work.execution, work.sample if work.group_size > 1 else None)
         self.learner = self._trainer.learner
-        start = self.learner.network.read()
-        self._update_shapes = (len(start.parameters),), (len(start.buffers) + len(start.counters),)
+        self._update_shapes = update_shapes(self.learner.network)
 
     def serve(self, request: Steps | Scoring) -> Any:
         with blaming_user_code():
             return self._steps(request) if isinstance(request, Steps) else self._score(request)
+
+    def score(self, weights: Weights, split: str) -> Sums:
+        """On all rows of the split."""
+        return Total.finished(self.serve(Scoring(weights, split, scoring_spans(len(self._work.examples[split])))))
 
     def _score(self, request: Scoring) -> Subtotal:
         total = Total()
@@ -97,16 +108,20 @@ class Host:
         left_out: dict[int, str] = {}
         wrote_state: list[int] = []
         bytes_up = 0
+        carried, written = request.states, dict[int, Any]()
+
+        def state_of(client: int) -> Any:
+            return (
+                work.states.read(client, call.state_versions.get(client, 0)) if carried is None else carried.get(client)
+            )
+
         for numbers in request.groups:
-            clients = [
-                Client(n, work.population.rows(n), setting, partial(work.states.read, n, call.state_versions.get(n, 0)))
-                for n in numbers
-            ]
+            clients = [Client(n, work.population.rows(n), setting, partial(state_of, n)) for n in numbers]
             for client, reply in zip(clients, self._replies(call, clients), strict=True):
                 envelope = reply, client.loss, client.first_loss
                 leaves, outline = flatten(envelope)
                 bytes_up += payload_bytes(leaves)
-                if fault := self._fault(envelope, leaves):
+                if fault := fault_in(envelope, leaves, self._update_shapes):
                     left_out[client.number] = fault
                     continue
                 for stage in work.stages:
@@ -121,12 +136,15 @@ class Host:
                     content = map_parts((LazyVector, Tensor), _detached, envelope)
                     singles.append(Replies(repr(form), [client.number], content))
                 if client.state_changed:
-                    work.states.write(client.number, call.number, client.state)
+                    if carried is None:
+                        work.states.write(client.number, call.number, client.state)
+                    else:
+                        written[client.number] = map_parts((LazyVector, Tensor), _detached, client.state)
                     wrote_state.append(client.number)
             for total, _ in sums.values():
                 total.settle()
         summed = [Replies(repr(form), members, total.subtotal()) for form, (total, members) in sums.items()]
-        return Answer(summed + singles, left_out, wrote_state, bytes_up)
+        return Answer(summed + singles, left_out, wrote_state, bytes_up, written)
 
     def _replies(self, call: Call, clients: Sequence[Client]) -> list[Any]:
         """Runs each step until it awaits training, trains all that wait, and goes on until every step has replied."""
@@ -164,16 +182,28 @@ class Host:
             raise FedloomError("A client step should `await client.train(...)`, then return `trained.update()`.")
         return [replies[client] for client in clients]
 
-    def _fault(self, envelope: Any, leaves: list[Any]) -> str | None:
-        shapes: list[Any] = []
-        map_parts(Update, lambda u: shapes.append((shape_of(u.change.total), shape_of(u.statistics.total))), envelope)
-        if any(shape != self._update_shapes for shape in shapes):
-            return WRONG_SHAPE
-        if all(map(is_finite, leaves)):
-            return None
-        # Whole weights may rightly hold infinity, in a buffer that is a mask.
-        bounded = map_parts(Weights, lambda weights: weights.replace(buffers=weights.buffers.clamp(-1, 1)), envelope)
-        return None if all(map(is_finite, flatten(bounded)[0])) else NOT_FINITE
+
+def scoring_spans(rows: int) -> list[tuple[int, int]]:
+    return [(start, min(rows, start + _SCORING_SPAN)) for start in range(0, rows, _SCORING_SPAN)]
+
+
+def update_shapes(network: Network) -> tuple[Any, Any]:
+    return (network.size,), (
+        sum(network.module.get_buffer(n).numel() for n in network.buffer_names + network.counter_names),
+    )
+
+
+def fault_in(envelope: Any, leaves: list[Any], wanted_shapes: tuple[Any, Any]) -> str | None:
+    """Why this reply cannot be used."""
+    shapes: list[Any] = []
+    map_parts(Update, lambda u: shapes.append((shape_of(u.change.total), shape_of(u.statistics.total))), envelope)
+    if any(shape != wanted_shapes for shape in shapes):
+        return WRONG_SHAPE
+    if all(map(is_finite, leaves)):
+        return None
+    # Whole weights may rightly hold infinity, in a buffer that is a mask.
+    bounded = map_parts(Weights, lambda weights: weights.replace(buffers=weights.buffers.clamp(-1, 1)), envelope)
+    return None if all(map(is_finite, flatten(bounded)[0])) else NOT_FINITE
 
 
 def _detached(value: LazyVector | Tensor) -> Tensor:

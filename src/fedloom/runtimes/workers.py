@@ -1,4 +1,4 @@
-"""Worker processes on this machine, each with a host."""
+"""Worker processes on this machine."""
 
 import contextlib
 import gc
@@ -9,12 +9,11 @@ import socket
 import struct
 import sys
 import threading
-import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -22,17 +21,13 @@ import torch
 from fedloom import codec
 from fedloom.allocator import keeping_freed_memory
 from fedloom.errors import FedloomError
-from fedloom.messages import Record
-from fedloom.runtimes.host import Host, Workload
+from fedloom.runtimes.pool import Failure, unless_failed
 
 _LENGTH = struct.Struct("<Q")
 _SOCKET_BUFFER = 4 << 20
 
 
-class Failure(Record):
-    message: str
-    trace: str
-    expected: bool
+Start = Callable[[int], Callable[[Any], Any]]  # run in each worker, with its index; gives what serves its requests
 
 
 def can_fork(threads: int) -> bool:
@@ -41,7 +36,10 @@ def can_fork(threads: int) -> bool:
 
 
 class Workers:
-    def __init__(self, work: Workload, count: int, threads: int, scratch: Path) -> None:
+    shares_disk = True
+
+    def __init__(self, start: Start, count: int, threads: int, scratch: Path, may_fork: bool = True) -> None:
+        self.count = count
         self._processes: list[Any] = []
         self._channels: list[socket.socket] = []
         self._parcel_path = scratch / "shared-data"
@@ -49,16 +47,14 @@ class Workers:
         lifeline, self._lifeline = socket.socketpair()
         try:
             with lifeline:
-                self._start(work, count, threads, lifeline)
+                self._start(start, threads, lifeline, may_fork and can_fork(threads))
         except BaseException:
             self.close()
             raise
 
     def map(self, requests: Sequence[Any]) -> Iterator[Any]:
         """Gives each worker one request. Results come in the order of the requests."""
-        for worker, request in enumerate(requests):
-            with self._watching(worker):
-                _send(self._channels[worker], request)
+        self.hand_out(requests)
         for worker in range(len(requests)):
             channel = self._channels[worker]
             ready = wait([channel, *(process.sentinel for process in self._processes)])
@@ -66,11 +62,21 @@ class Workers:
                 raise self._death(next(i for i, p in enumerate(self._processes) if p.sentinel in ready))
             with self._watching(worker):
                 result = _receive(channel)
-            if isinstance(result, Failure):
-                error = FedloomError(result.message) if result.expected else RuntimeError(result.message)
-                error.add_note(f"In a worker process:\n{result.trace}")
-                raise error
-            yield result
+            yield unless_failed(result)
+
+    def hand_out(self, requests: Sequence[Any]) -> None:
+        for worker, request in enumerate(requests):
+            with self._watching(worker):
+                _send(self._channels[worker], request)
+
+    def check(self, all_needed: bool) -> None:
+        """For workers whose results are of no interest: raises if one has failed or, when `all_needed`, has died."""
+        for channel in wait(self._channels, 0):
+            with contextlib.suppress(ConnectionError, EOFError):
+                unless_failed(_receive(cast(socket.socket, channel)))
+        for worker, process in enumerate(self._processes if all_needed else ()):
+            if not process.is_alive():
+                raise self._death(worker)
 
     def close(self) -> None:
         self._lifeline.close()
@@ -82,9 +88,8 @@ class Workers:
             channel.close()
         self._parcel_path.unlink(missing_ok=True)
 
-    def _start(self, work: Workload, count: int, threads: int, lifeline: socket.socket) -> None:
-        payload: Any = work
-        forking = can_fork(threads)
+    def _start(self, start: Start, threads: int, lifeline: socket.socket, forking: bool) -> None:
+        payload: Any = start
         if forking:
             context: Any = multiprocessing.get_context("fork")
         else:
@@ -92,14 +97,15 @@ class Workers:
 
             from fedloom.runtimes.spawning import Parcel
 
-            context, payload = get_context("loky"), Parcel.pack(work, self._parcel_path)
-        for _ in range(count):
+            context, payload = get_context("loky"), Parcel.pack(start, self._parcel_path)
+        for index in range(self.count):
             ours, theirs = socket.socketpair()
             self._channels.append(ours)
             for end in (ours, theirs):
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
             inherited = [self._lifeline, *self._channels] if forking else []
-            process = context.Process(target=_serve, args=(payload, theirs, lifeline, inherited, threads), daemon=True)
+            arguments = payload, index, theirs, lifeline, inherited, threads
+            process = context.Process(target=_serve, args=arguments, daemon=True)
             with theirs, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
                 process.start()
             self._processes.append(process)
@@ -121,7 +127,12 @@ class Workers:
 
 
 def _serve(
-    payload: Any, channel: socket.socket, lifeline: socket.socket, inherited: list[socket.socket], threads: int
+    payload: Any,
+    index: int,
+    channel: socket.socket,
+    lifeline: socket.socket,
+    inherited: list[socket.socket],
+    threads: int,
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the main process answers it
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -130,20 +141,18 @@ def _serve(
     threading.Thread(target=_exit_with_parent, args=(lifeline,), daemon=True).start()
     gc.freeze()  # collecting would copy the pages shared with the parent
     torch.set_num_threads(threads)
-    host: Host | None = None
+    serve = None
     with keeping_freed_memory(), contextlib.suppress(ConnectionError, EOFError):
         while True:
             try:
-                if host is None:
-                    work = payload if isinstance(payload, Workload) else payload.unpack()
-                    host = Host(work, work.module)
-                _send(channel, host.serve(_receive(channel)))
+                serve = serve or (payload if callable(payload) else payload.unpack())(index)
+                _send(channel, serve(_receive(channel)))
             except (ConnectionError, EOFError):
                 raise
             except Exception as error:
-                if host is None:
+                if serve is None:
                     _read_frame(channel)
-                _send(channel, Failure(str(error), traceback.format_exc(), isinstance(error, FedloomError)))
+                _send(channel, Failure.of(error))
 
 
 def _exit_with_parent(lifeline: socket.socket) -> None:

@@ -17,7 +17,8 @@ from fedloom.data.table import Array, Table, natural_order
 from fedloom.data.units import check_unit
 from fedloom.errors import FedloomError
 from fedloom.tasks import statistics
-from fedloom.tasks.statistics import Survey, categories
+from fedloom.tasks.holder import categories
+from fedloom.tasks.statistics import Survey
 
 _SLICE_VALUES = 1 << 20
 _FAR_DEVIATIONS = 50
@@ -36,12 +37,17 @@ class ImageFeatures:
     kind: Literal["image"] = "image"
 
     @classmethod
-    def learn(cls, survey: Survey, column: str, sample: Array, scale: bool, deep: bool) -> ImageFeatures:
-        _, height, width, channels = sample.shape
-        mean, std = np.zeros(channels), np.full(channels, 255.0 if deep or sample.dtype == np.uint8 else 1.0)
+    def learn(cls, survey: Survey, scale: bool) -> ImageFeatures:
+        (field,) = survey.layout.inputs
+        mean, std = np.zeros(field.shape[0]), np.full(field.shape[0], 1.0 if field.kind == "floats" else 255.0)
         if scale:
-            mean, std = statistics.pixel_scaling(survey, column)
-        return cls(column, [channels, height, width], mean.tolist(), std.tolist(), sample.dtype == np.uint8, deep)
+            mean, std = statistics.pixel_scaling(survey)
+        return cls(
+            field.name, list(field.shape), mean.tolist(), std.tolist(), field.kind == "bytes", field.kind == "deep"
+        )
+
+    def blank(self, rows: int) -> Array:
+        return np.zeros((rows, *self.shape[1:], self.shape[0]), np.uint8 if self.from_bytes else np.float32)
 
     def encode(self, table: Table) -> Array:
         # A run has one image column, whatever another file calls it.
@@ -111,18 +117,20 @@ class TableFeatures:
     kind: Literal["table"] = "table"
 
     @classmethod
-    def learn(
-        cls, survey: Survey, units: dict[str, str], dates: list[str], named: list[str], gaps: list[str], scale: bool
-    ) -> TableFeatures:
-        """`units` has each column of numbers, `dates` among them. A category spelt as one of `gaps` is a gap."""
-        scaling, columns = statistics.scaling(survey, list(units)), []
-        for name in units:
-            mean, std, has_gaps = scaling[name]
-            mean, std = (mean, std) if scale or name in dates else (np.zeros_like(mean), np.ones_like(std))
-            flagged = np.flatnonzero(has_gaps[: 1 if name in dates else None]).tolist()
-            columns.append(NumberColumn(name, mean.tolist(), std.tolist(), flagged, name in dates, units[name]))
-        common = {name: set(statistics.common_names(survey, name)) - set(map(loosely, gaps)) for name in named}
+    def learn(cls, survey: Survey, gaps: list[str], scale: bool) -> TableFeatures:
+        """A category spelt as one of `gaps` is a gap."""
+        scaling, columns = statistics.scaling(survey, "inputs"), []
+        for field in survey.layout.of_kind("number", "date"):
+            (mean, std, has_gaps), is_date = scaling[field.name], field.kind == "date"
+            mean, std = (mean, std) if scale or is_date else (np.zeros_like(mean), np.ones_like(std))
+            flagged = np.flatnonzero(has_gaps[: 1 if is_date else None]).tolist()
+            columns.append(NumberColumn(field.name, mean.tolist(), std.tolist(), flagged, is_date, field.unit))
+        spellings = set(map(loosely, gaps))
+        common = {name: own.keys() - spellings for name, own in statistics.common_names(survey, "inputs").items()}
         return cls(columns, [CategoryColumn(name, natural_order(list(own))) for name, own in common.items() if own])
+
+    def blank(self, rows: int) -> Array:
+        return np.zeros((rows, *self.shape), np.float32)
 
     @property
     def shape(self) -> list[int]:
@@ -131,7 +139,7 @@ class TableFeatures:
         ]
 
     def encode(self, table: Table) -> Array:
-        encoded = np.zeros((len(table), *self.shape), np.float32)
+        encoded = self.blank(len(table))
         done = 0
         for piece in table.slices(_SLICE_VALUES):  # columns are written across rows, which is quick only in the cache
             rows, start = encoded[done : (done := done + len(piece))], 0
@@ -176,7 +184,11 @@ class RawFeatures:
 
     column: str
     shape: list[int]
+    whole: bool = False
     kind: Literal["raw"] = "raw"
+
+    def blank(self, rows: int) -> Array:
+        return np.zeros((rows, *self.shape), np.int64 if self.whole else np.float32)
 
     def encode(self, table: Table) -> Array:
         values = table.numbers(self.column)

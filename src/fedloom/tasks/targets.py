@@ -37,7 +37,10 @@ class Classes:
     def metric_names(self) -> list[str]:
         return ["accuracy", "f1", *(["auc"] if self.outputs == 2 else []), "loss"]
 
-    def encode(self, table: Table) -> Array:
+    def blank(self, rows: int) -> Array:
+        return np.zeros(rows, np.int64)
+
+    def encode(self, table: Table, remedy: str = "Correct it, or list all classes in data.classes.") -> Array:
         text = table.text(self.column)
         known, similar = set(self.names), {loosely(name): name for name in self.names}
         targets = text.renamed(lambda name: name if name in known else similar.get(loosely(name))).positions_in(
@@ -47,8 +50,8 @@ class Classes:
             name = text.names[text.codes[targets.argmin()]]
             raise table.error_at(
                 int(targets.argmin()),
-                f"the label {name!r} is not a class of the training rows. Correct it, or list all classes in "
-                f"data.classes. {suggest(name, self.names, 'classes')}",
+                f"the label {name!r} is not a class of the training rows. {remedy} "
+                f"{suggest(name, self.names, 'classes')}",
             )
         return targets.astype(np.int64)
 
@@ -120,10 +123,14 @@ class Values:
     metric_names: ClassVar[list[str]] = ["r2", "rmse", "mae", "loss"]
 
     @classmethod
-    def learn(cls, survey: Survey, column: str, shape: list[int], scale: bool) -> Values:
-        mean, std, _ = statistics.scaling(survey, [column])[column]
+    def learn(cls, survey: Survey, scale: bool) -> Values:
+        label = survey.layout.label
+        mean, std, _ = statistics.scaling(survey, "label")[label.name]
         mean, std = (mean, std) if scale else (np.zeros_like(mean), np.ones_like(std))
-        return cls(column, mean.tolist(), std.tolist(), shape)
+        return cls(label.name, mean.tolist(), std.tolist(), list(label.shape))
+
+    def blank(self, rows: int) -> Array:
+        return np.zeros((rows, *self.shape), np.float32)
 
     @property
     def outputs(self) -> int:

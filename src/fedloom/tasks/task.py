@@ -1,17 +1,18 @@
 """A task: features and a target together, as the training loop sees them."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from pydantic import TypeAdapter
 from torch import Tensor
 
 from fedloom.data.table import Array, Table
 from fedloom.tasks.augment import augment
-from fedloom.tasks.features import Features, RawFeatures
-from fedloom.tasks.targets import Target
+from fedloom.tasks.features import Features, RawFeatures, TableFeatures
+from fedloom.tasks.targets import Sums, Target
 
 
 class Batch(NamedTuple):
@@ -35,6 +36,29 @@ class Task:
     name: str
     features: Features
     target: Target
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "Task":
+        return TypeAdapter(cls).validate_python(config)
+
+    def config(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @property
+    def columns(self) -> set[str]:
+        features = self.features
+        if isinstance(features, TableFeatures):
+            return {self.target.column, *(c.name for c in features.numbers), *(c.name for c in features.categories)}
+        return {self.target.column, features.column}
+
+    def blank(self, rows: int) -> Examples:
+        """Stand-ins, for trying a model where there are no rows."""
+        return Examples(self.features.blank(rows), self.target.blank(rows))
+
+    def blank_sums(self) -> Sums:
+        """The form that score sums have."""
+        targets = torch.from_numpy(self.target.blank(1))
+        return self.target.sums(self.target.shaped(torch.zeros(1, self.target.outputs), targets), targets)
 
     def encode(self, table: Table, labelled: bool = True) -> Examples:
         targets = self.target.encode(table) if labelled else np.full(len(table), -1)

@@ -45,6 +45,16 @@ class Network:
             if (buffer := self.module.get_buffer(name)).shape == value.shape:
                 buffer.copy_(value)
 
+    def release(self) -> None:
+        """Frees the parameters' memory. Their values are lost until `allocate` and `load`."""
+        for tensor in self.parameters.values():
+            tensor.data = tensor.new_zeros(()).expand(tensor.shape)
+
+    def allocate(self) -> "Network":
+        for tensor in self.parameters.values():
+            tensor.data = tensor.data.contiguous() if 0 in tensor.stride() else tensor.data
+        return self
+
     def read(self) -> Weights:
         return Weights(
             join(list(self.parameters.values()), torch.float32),

@@ -78,9 +78,10 @@ def count_work(module: nn.Module, inputs: Tensor) -> tuple[int, int]:
 
 
 def profile(module: nn.Module, batch: Batch, step: Step, try_bf16: bool) -> Profile:
-    trial = copy.deepcopy(module)
+    work, trial = count_work(module, batch.inputs), copy.deepcopy(module)
 
     def works(channels_last: bool, bf16: bool) -> bool:
+        trial.zero_grad()
         try:
             with torch.autocast(batch.inputs.device.type, torch.bfloat16, enabled=bf16):
                 loss = step(trial, laid_out(batch.inputs, channels_last), batch.targets)
@@ -95,4 +96,4 @@ def profile(module: nn.Module, batch: Batch, step: Step, try_bf16: bool) -> Prof
         raise FedloomError("The loss or step should return one number, as a tensor computed from the model's output.")
     convolves = batch.inputs.ndim == 4 and any(isinstance(layer, nn.Conv2d) for layer in trial.modules())
     channels_last = convolves and works(channels_last=True, bf16=False)
-    return Profile(*count_work(module, batch.inputs), channels_last, try_bf16 and works(channels_last, bf16=True))
+    return Profile(*work, channels_last, try_bf16 and works(channels_last, bf16=True))

@@ -1,6 +1,7 @@
 """`fedloom compare`: runs entries by seeds on one split. Each run has a folder of its own, so a comparison resumes."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,16 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.engine import defaults, stopping
-from fedloom.engine.execute import DatasetCache, execute
+from fedloom.engine.execute import DatasetCache
 from fedloom.engine.parts import Given, choose_parts
 from fedloom.errors import DivergedError, FedloomError
 from fedloom.job.loading import LoadedJob, dotted, load_job, naming_job
 from fedloom.job.schema import Job
 from fedloom.job.settings import JobError, Part
+from fedloom.launch import launch
 from fedloom.progress import Display
 from fedloom.runs.folder import RunFolder
 from fedloom.workflows.entries import Entry, Settings, combinations, described, entries_of, folder_name, full_key
 from fedloom.workflows.results import RESULT_FILES, Comparison, Row, Trial
+
+log = logging.getLogger("fedloom")
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,11 @@ class _Runner:
             raise JobError(f"{key} cannot be swept. Use --seeds and --algorithms.")
         self.cells = [_Cell(entry, point) for point in combinations(sweep) for entry in entries]
         self._common.setdefault("data.split_seed", job.seed if job.data.split_seed is None else job.data.split_seed)
+        if job.runtime.name not in (None, "local", "ray") or job.privacy.secure_aggregation:
+            log.warning("A comparison is simulated here, without masking. Its models are the same within rounding.")
+            self._common |= {"privacy.secure_aggregation": False} | {
+                "runtime.name": "ray" if job.runtime.name == "ray" else "local"
+            }
         self._check(job)
 
     def row(self, cell: _Cell, seeds: int) -> Row:
@@ -119,7 +128,7 @@ class _Runner:
         summary, failure = None, None
         with Display(self._progress, title=" ".join(filter(None, steps))) as display:
             try:
-                summary = execute(self._loaded(cell, choice, seed), Given(), folder, display, self._datasets).summary
+                summary = launch(self._loaded(cell, choice, seed), Given(), folder, display, self._datasets).summary
             except DivergedError as error:
                 failure = str(error)
         return Trial(seed, choice, folder.path, folder.read_job(), folder.read_metrics(), summary, failure)

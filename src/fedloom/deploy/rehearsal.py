@@ -1,0 +1,164 @@
+"""`fedloom run` with grpc or mqtt: the job's clients as sites, in processes on this machine.
+
+They are invited, enrol, and answer as real sites do. Only the reading and splitting of the rows is the simulation's.
+"""
+
+import dataclasses
+import shutil
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, as_completed
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from fedloom import plugins
+from fedloom.data.table import Array, Table
+from fedloom.deploy.invite import Invite
+from fedloom.deploy.protocol import fewest_to_score
+from fedloom.deploy.route import Route
+from fedloom.deploy.server.keys import KeyFolder
+from fedloom.deploy.server.premises import Premises
+from fedloom.deploy.server.serving import Serving
+from fedloom.deploy.site.connection import Connection
+from fedloom.deploy.site.ledger import Ledger
+from fedloom.deploy.site.membership import Membership
+from fedloom.deploy.site.participant import Participant
+from fedloom.deploy.site.responder import Responder
+from fedloom.deploy.site.rows import Rows
+from fedloom.deploy.site.sent_log import SentLog
+from fedloom.deploy.site.work import Work
+from fedloom.deploy.terms import at_site
+from fedloom.engine.dataset import layout_of, with_layout
+from fedloom.engine.execute import Finished, check_start
+from fedloom.engine.parts import Given, Parts
+from fedloom.engine.rounds import Narrator
+from fedloom.engine.splitting import Division, divide
+from fedloom.job.loading import CODE_KEYS, LoadedJob, lookup
+from fedloom.job.schema import Job
+from fedloom.job.settings import JobError
+from fedloom.runs.folder import RunFolder
+from fedloom.runtimes.workers import Workers
+from fedloom.tasks.layout import Layout
+from fedloom.transports.address import Address
+
+_OWN_PROCESSES = 12  # beyond so many, and beyond the cores, sites share processes
+_MOST_SCORING_SITES = 50
+_WAIT_SECONDS = 120.0
+
+
+@dataclass(frozen=True)
+class _Stage:
+    """What the sites' processes start from."""
+
+    tables: list[dict[str, Table]]  # for each site
+    layout: Layout
+    given: Given
+    code: list[Path]
+    device: str
+    folder: Path
+
+    def start(self, index: int) -> Callable[[dict[int, str]], None]:
+        return self._play_all
+
+    def _play_all(self, invites: dict[int, str]) -> None:
+        outcomes: list[Future[None]] = [Future() for _ in invites]
+        for outcome, (client, text) in zip(outcomes, invites.items(), strict=True):
+            threading.Thread(target=_settle, args=(outcome, partial(self._play, client, text)), daemon=True).start()
+        for outcome in as_completed(outcomes):
+            outcome.result()
+
+    def _play(self, client: int, text: str) -> None:
+        invite = Invite.parse(text)
+        (folder := self.folder / invite.site).mkdir(parents=True, exist_ok=True)
+        (folder / "site.key").unlink(missing_ok=True)
+        sent, terms = SentLog(folder / "sent.jsonl"), invite.terms
+        connection = Connection(invite.route, Membership(folder, invite), sent, _silently)
+        connection.persist(connection.enrol, _WAIT_SECONDS)
+        own = {"runtime.workers": 1, "runtime.device": self.device}
+        localise = partial(at_site, code=terms.code, files=self.code, own=own, given=self.given)
+        work = Work(terms, Rows(self.tables[client], self.layout), localise, self.given, folder / "state")
+        responder = Responder(invite.site, work, Ledger(folder, terms.digest))
+        Participant(work, responder, connection, sent, _silently).run(_WAIT_SECONDS, _silently, _silently)
+
+
+def rehearse(loaded: LoadedJob, parts: Parts, given: Given, folder: RunFolder, narrator: Narrator) -> Finished:
+    runtime = parts.job.runtime
+    if runtime.name == "mqtt" and not runtime.broker:
+        raise JobError('runtime.name = "mqtt" needs a broker. Set runtime.broker = "HOST:PORT".')
+    check_start(parts, folder)
+    digests: dict[str, str] = {}
+    division, tables = divide(parts, given, lambda key, source: digests.update({key: source.digest()}))
+    layout = layout_of(parts, division.data, tables["train"])
+    job = parts.job.model_copy(update={"data": with_layout(division.data, layout), "clients": division.clients})
+    shares, own = _dealt(job, division, tables)
+    premises = Premises(loaded, dataclasses.replace(parts, job=job), own, digests, layout, division)
+    names = [f"site-{client}" for client in range(len(shares))]
+    code = [
+        Path(name.rpartition(":")[0])
+        for key in CODE_KEYS
+        if plugins.is_reference(name := lookup(job.model_dump(), key) or "")
+    ]
+    objects = dataclasses.replace(given, train=None, test=None)
+    stage = _Stage(shares, layout, objects, code, runtime.device, folder.private.absolute() / "sites")
+    with folder.locked():
+        shutil.rmtree(folder.private / "keys", ignore_errors=True)
+        (keys := KeyFolder(folder.private / "keys")).create_if_missing()
+        serving = Serving(premises, keys, folder, narrator, len(names), lambda paused: workers.check(all_needed=paused))
+        if serving.has_nothing_left:
+            return serving.run()
+        route = Route(Address("127.0.0.1", 0))
+        if runtime.name == "mqtt":
+            route = Route.to_broker(str(runtime.broker), runtime.broker_tls, keys.roster().broker_secret)
+        count = _process_count(runtime.workers, len(names))
+        # A process in which gRPC has run cannot fork children that use it.
+        workers = Workers(stage.start, count, 1, folder.private, may_fork="grpc" not in sys.modules)
+        with closing(workers), serving.open(route, ["127.0.0.1"]) as port:
+            route = dataclasses.replace(route, address=Address("127.0.0.1", port)) if port else route
+            invites = keys.invite(names, route, None, timedelta(days=1), premises.terms)
+            texts = list(enumerate(invite.text() for invite in invites))
+            workers.hand_out([dict(texts[index::count]) for index in range(count)])
+            return serving.run()
+
+
+def _dealt(job: Job, division: Division, tables: dict[str, Table]) -> tuple[list[dict[str, Table]], dict[str, Table]]:
+    """Each site's tables, and the server's. Sites get the held-out rows unless they would have too few to score."""
+    count = len(division.population)
+    shares = [{"train": tables["train"].take(division.population.rows(client))} for client in range(count)]
+    own = {name: table for name, table in tables.items() if name not in ("train", "unlabeled")}
+    sites, rows = fewest_to_score(bool(job.privacy.secure_aggregation))
+    for split in [split for split in ("test", "validation") if getattr(job.data, f"{split}_fraction")]:
+        known: Array | None = division.test_owners if split == "test" else None
+        owners = np.arange(len(own[split])) % count if known is None else known
+        if (
+            sites <= count <= _MOST_SCORING_SITES
+            and owners.min() >= 0
+            and np.bincount(owners, minlength=count).min() >= rows
+        ):
+            table = own.pop(split)
+            for client, share in enumerate(shares):
+                share[split] = table.take(np.flatnonzero(owners == client))
+    return shares, own
+
+
+def _process_count(workers: int | None, sites: int) -> int:
+    from loky import cpu_count
+
+    return min(sites, workers or max(_OWN_PROCESSES, cpu_count()))
+
+
+def _settle(outcome: Future[None], task: Callable[[], None]) -> None:
+    try:
+        task()
+        outcome.set_result(None)
+    except Exception as error:
+        outcome.set_exception(error)
+
+
+def _silently(_: object) -> None:
+    pass

@@ -1,0 +1,1 @@
+"""The side that coordinates. It trusts nothing that a site sends."""

@@ -1,0 +1,103 @@
+"""`fedloom invite`, `revoke` and `serve`."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+
+from fedloom.aggregation.rules import FEWEST_SITES
+from fedloom.deploy.invite import Invite, fingerprint_of
+from fedloom.deploy.route import GRPC_PORT, Route
+from fedloom.deploy.secret_files import write_secret
+from fedloom.deploy.server.keys import KeyFolder, check_names
+from fedloom.deploy.server.premises import premises_of
+from fedloom.deploy.server.serving import Serving
+from fedloom.engine.execute import Finished, check_start
+from fedloom.engine.rounds import Narrator
+from fedloom.errors import FedloomError
+from fedloom.job.loading import LoadedJob
+from fedloom.job.schema import Runtime
+from fedloom.job.settings import JobError
+from fedloom.runs.folder import RunFolder
+from fedloom.runtimes.process import repeatable
+from fedloom.transports.address import Address
+
+log = logging.getLogger("fedloom")
+
+
+def invite(
+    loaded: LoadedJob, names: Sequence[str], host: str | None, port: int | None, folder: Path, days: float
+) -> dict[Path, Invite]:
+    premises, keys = premises_of(loaded), KeyFolder(folder)
+    runtime, terms = premises.parts.job.runtime, premises.terms
+    check_names(names)
+    if not 0 < days <= 3650:
+        raise FedloomError("--days should be above 0, and at most 3650.")
+    address = _address(runtime, host, port)
+    keys.create_if_missing()
+    route = (
+        Route(address, keys.roster().broker_secret, runtime.broker_tls) if runtime.name == "mqtt" else Route(address)
+    )
+    earlier = keys.roster().sites
+    if replaced := [
+        name for name in names if name in earlier and not (earlier[name].is_used or earlier[name].is_revoked)
+    ]:
+        log.warning(f"The earlier invites of {', '.join(replaced)} no longer work. Send the new ones.")
+    if terms.is_secure and len({*keys.roster().welcome(), *names}) < FEWEST_SITES:
+        log.warning(
+            f"Secure aggregation needs {FEWEST_SITES} sites. Before you serve, invite more, "
+            "or set privacy.secure_aggregation = false."
+        )
+        terms = terms.replace(job=terms.job | {"privacy": {}})  # such an invite cannot promise it
+    invites = keys.invite(names, route, None if route.secret else address.host, timedelta(days), terms)
+    files = {folder / f"{own.site}.invite": own for own in invites}
+    for path, own in files.items():
+        write_secret(path, own.text().encode())
+    return files
+
+
+def serve(loaded: LoadedJob, key_folder: Path, out: Path, listen: str | None, narrator: Narrator) -> Finished:
+    keys, folder = KeyFolder(key_folder), RunFolder(out)
+    roster = keys.roster()
+    with repeatable():
+        premises = premises_of(loaded)
+        runtime = premises.parts.job.runtime
+        if (runtime.name == "mqtt") != bool(roster.broker):
+            wanted = "mqtt" if roster.broker else "grpc"
+            raise JobError(f'the invites are for {wanted}. Set runtime.name = "{wanted}", or invite the sites again.')
+        if roster.broker:
+            route = Route.to_broker(runtime.broker or roster.broker, runtime.broker_tls, roster.broker_secret)
+        else:
+            route = Route(_listening_address(listen, [Address(host, roster.port) for host in roster.hosts]))
+        check_start(premises.parts, folder)
+        with keys.serving(), folder.locked():
+            serving = Serving(premises, keys, folder, narrator, len(roster.welcome()))
+            if serving.has_nothing_left:
+                return serving.run()
+            with serving.open(route, roster.hosts):
+                narrator.say(f"Serving on {route}. Fingerprint: {fingerprint_of(keys.authority)}")
+                return serving.run()
+
+
+def _address(runtime: Runtime, host: str | None, port: int | None) -> Address:
+    if runtime.name == "mqtt" and runtime.broker:
+        return Route.to_broker(runtime.broker, runtime.broker_tls, "").address
+    if not host:
+        raise FedloomError(
+            "--host is missing. Give the name or address by which sites reach the server, or the broker."
+        )
+    usual = Route.to_broker(host, runtime.broker_tls, "").address.port if runtime.name == "mqtt" else GRPC_PORT
+    address = Address.parse(host, usual)
+    if address.host in ("0.0.0.0", "::"):
+        raise FedloomError(f"--host {host} is no address that a site can dial. Give the server's public name.")
+    return dataclasses.replace(address, port=port or address.port)
+
+
+def _listening_address(listen: str | None, dialled: list[Address]) -> Address:
+    """Every interface, unless all invites point to this machine's loopback."""
+    if listen:
+        return Address.parse(listen, dialled[0].port)
+    if all(address.is_loopback for address in dialled):
+        return dialled[0] if len(dialled) == 1 else Address("localhost", dialled[0].port)
+    return Address("::", dialled[0].port)

@@ -1,0 +1,134 @@
+"""Before the first round: the sites agree on the columns, and sum what preprocessing needs."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+from fedloom.aggregation.total import is_finite
+from fedloom.data.table import column_key, natural_order
+from fedloom.deploy.protocol import FEWEST_ROWS, Columns, Labels, Statistic
+from fedloom.deploy.server.hub import Hub
+from fedloom.deploy.server.polling import take_poll
+from fedloom.deploy.server.premises import Premises
+from fedloom.deploy.server.tally import Poll
+from fedloom.deploy.terms import Terms
+from fedloom.engine.dataset import with_layout
+from fedloom.errors import FedloomError
+from fedloom.job.settings import JobError
+from fedloom.messages import Record, flatten
+from fedloom.runtimes.calls import NOT_FINITE
+from fedloom.tasks.layout import Layout, agree
+from fedloom.tasks.learning import checked_classes, declared_classes, distinct_classes, learn_task
+from fedloom.tasks.statistics import COMMON, Survey, common_names
+
+_STATISTIC_BYTES = 1 << 30
+_SOURCE = "The sites' data"
+
+
+class Agreement(Record):
+    """It is kept beside the checkpoint, and holds for the whole run."""
+
+    run: str
+    terms: Terms
+    sites: list[str]  # in the order of their numbers
+    founders: int  # the first so many were invited before the run began
+    layout: Layout
+    classes: list[str] | None
+    task: dict[str, Any]
+    rows: dict[str, int]
+
+
+class _Panel:
+    """Statistics fit together only if the same sites answer every question."""
+
+    def __init__(self, hub: Hub, masked: bool) -> None:
+        self._hub, self._masked = hub, masked
+        self._sites: list[str] | None = None
+
+    def ask(self, name: str, *arguments: Any) -> Any:
+        hub = self._hub
+        while True:
+            hub.await_quorum()
+            sites = natural_order(hub.ready())
+            poll = Poll(lambda _: Statistic(name, arguments), sites, hub.quorum, "counting", _STATISTIC_BYTES, _fault)
+            tally = take_poll(hub, poll, self._masked, self._sites)
+            if tally.left_out or len(tally.replies) > 1:
+                raise FedloomError(
+                    f"Preprocessing failed: the statistics of {', '.join(tally.left_out or tally.sites)} are not "
+                    "finite, or do not fit together. Have their rows checked with fedloom join --check."
+                )
+            if tally.replies:
+                _, self._sites, total = tally.replies[0]
+                return total
+
+
+def prepare(hub: Hub, premises: Premises, run: str, grace: float) -> Agreement:
+    job, invited = premises.parts.job, hub.keys.roster().welcome()
+    masked = bool(job.privacy.secure_aggregation)
+    layout, grace = (premises.layout, grace) if premises.layout else _agree_on_columns(hub, invited, grace)
+    hub.brief(Columns(layout), "checking its columns")
+    _gather(hub, invited, grace)
+    data = with_layout(job.data, layout)
+    classes = premises.division.class_names if premises.division else declared_classes(data)
+    panel = _Panel(hub, masked)
+    if classes is None and layout.task != "tabular-regression":
+        classes = _find_classes(hub, Survey(layout, _Panel(hub, masked).ask), panel)
+    hub.brief(Labels(classes), "checking its labels")
+    _gather(hub, invited, 0)
+    rows = {split: count for split, count in panel.ask("sizes").items() if count}
+    if rows.get("train", 0) < FEWEST_ROWS:
+        raise FedloomError(
+            f"The sites have fewer than {FEWEST_ROWS} training rows in all, which statistics would give away."
+        )
+    target = checked_classes(layout.label.name, classes, _SOURCE) if classes else None
+    task = learn_task(Survey(layout, panel.ask, FEWEST_ROWS), data, target, _SOURCE)
+    sites = hub.keys.roster().welcome()
+    return Agreement(run, premises.terms, sites, len(sites), layout, classes, task.config(), rows)
+
+
+def _gather(hub: Hub, invited: Collection[str], grace: float) -> None:
+    """Gives a site that was told that it does not fit the time to mend that."""
+    here = set(hub.seats())
+    hub.assemble(invited, grace)
+    while left := here - hub.seats().keys():
+        here = set(hub.seats())
+        hub.assemble(left, hub.deploy.grace)
+
+
+def _agree_on_columns(hub: Hub, invited: Collection[str], grace: float) -> tuple[Layout, float]:
+    """The layout, and what is left of the grace."""
+
+    def undecided() -> Collection[str]:
+        seats = hub.seats()
+        votes = Counter(_outline(seat.layout) for seat in seats.values())
+        # A site that differs from most is told at once, unless an empty column leaves room for doubt.
+        is_settled = len(votes) > 1 and 2 * max(votes.values()) > len(invited)
+        is_settled &= not any(field.is_empty for seat in seats.values() for field in seat.layout.inputs)
+        return () if is_settled else set(invited) - seats.keys()
+
+    while True:
+        hub.pause(lambda: undecided() if len(hub.seats()) < hub.quorum else (), f"for {hub.quorum} sites")
+        grace = grace if hub.allow(undecided, grace) else 0
+        if seats := hub.seats():
+            layouts = [seats[site].layout for site in natural_order(list(seats))]
+            votes = Counter(map(_outline, layouts))
+            return agree(sorted(layouts, key=lambda layout: -votes[_outline(layout)])), grace
+
+
+def _outline(layout: Layout) -> tuple[Any, ...]:
+    return layout.task, frozenset((column_key(field.name), field.kind) for field in layout.inputs)
+
+
+def _find_classes(hub: Hub, survey: Survey, panel: _Panel) -> list[str]:
+    counts = common_names(survey, "label")[survey.layout.label.name]
+    names = distinct_classes(counts, _SOURCE)
+    if len(names) < 2:
+        raise JobError(f"fewer than two labels occur {COMMON} times at all sites together. List them in data.classes.")
+    hub.brief(Labels(names, [counts[name] for name in names]), "checking its labels")
+    _gather(hub, (), 0)
+    # A site whose labels did not fit has left, or has mapped them. Its spellings are no classes.
+    return [name for name, is_held in zip(names, panel.ask("holds", names), strict=True) if is_held]
+
+
+def _fault(content: Any) -> str | None:
+    return None if all(map(is_finite, flatten(content)[0])) else NOT_FINITE

@@ -1,0 +1,70 @@
+"""What a site's operator is shown before anything leaves the site, and the record that it was accepted."""
+
+import json
+import textwrap
+from pathlib import Path
+
+from fedloom.deploy.invite import Invite
+from fedloom.deploy.protocol import printable
+from fedloom.deploy.site.rows import Rows
+from fedloom.deploy.terms import Terms
+from fedloom.job.loading import dotted
+from fedloom.storage import write_atomically
+from fedloom.tasks.layout import Layout
+
+_MOST_COLUMNS = 200
+_SECURE = """\
+What leaves this site, readable by the server:
+  - the names, kinds and units of those columns, and whether the site has rows to score
+  - when the site is connected and busy, and that it has failed, but not why
+What leaves it only masked, so that the server learns the sum over three sites or more:"""
+_PLAIN = """\
+SECURE AGGREGATION IS OFF. A model's change can reveal the rows that it was trained on.
+What leaves this site, all of it readable by the server:
+  - the names, kinds and units of those columns, and whether the site has rows to score
+  - when the site is connected and busy, and that it has failed, but not why"""
+_SUMS = """
+  - the number of rows; totals and squared deviations of each column of numbers
+  - counts of labels and categories by hash, and the names that occur ten times or more at all sites together
+  - in each round, this site's change to the model, and its training loss
+  - sums from which the model's scores on this site's held-out rows follow
+Rows, ids, other columns and this site's report stay here. Every message is logged in sent.jsonl.
+The server and every site get the model, and what is sent back in each round."""
+
+
+def disclosure(invite: Invite, terms: Terms, rows: Rows) -> str:
+    layout = rows.layout
+    job = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in dotted(terms.job)]
+    code = [f"runs your own copy of the code for {key}, SHA-256 {digest}" for key, digest in terms.code.items()]
+    columns = ", ".join(field.name for field in layout.inputs[:_MOST_COLUMNS])
+    columns += f" and {len(layout.inputs) - _MOST_COLUMNS:,} more" * (len(layout.inputs) > _MOST_COLUMNS)
+    lines = [
+        f"Site: {invite.site}",
+        f"Server: {invite.route}",
+        f"Fingerprint: {invite.fingerprint}",
+        "The job (the server fills in the other settings once it has the row counts):",
+        *(f"  {line}" for line in (*job, *code)),
+        f"Your rows: {sum(map(len, rows.tables.values())):,}, for {layout.task} of {layout.label.name!r}",
+        *textwrap.wrap(f"Columns used: {columns}", 118, subsequent_indent="  "),
+    ]
+    return "\n".join(map(printable, lines)) + "\n" + (_SECURE if terms.is_secure else _PLAIN) + _SUMS
+
+
+class Acceptance:
+    def __init__(self, private: Path) -> None:
+        self._path = private / "accepted.json"
+        self._stored = json.loads(self._path.read_bytes()) if self._path.exists() else {}
+
+    @property
+    def was_secure(self) -> bool:
+        return bool(self._stored.get("secure"))
+
+    def covers(self, terms: Terms, layout: Layout) -> bool:
+        return self._stored == _record(terms, layout)
+
+    def store(self, terms: Terms, layout: Layout) -> None:
+        write_atomically(self._path, [json.dumps(_record(terms, layout)).encode()])
+
+
+def _record(terms: Terms, layout: Layout) -> dict[str, object]:
+    return {"job": terms.digest, "secure": terms.is_secure, "columns": [f.name for f in (*layout.inputs, layout.label)]}

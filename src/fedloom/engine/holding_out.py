@@ -1,0 +1,95 @@
+"""Sets rows aside for scoring and for the server."""
+
+import numpy as np
+
+from fedloom import seeds
+from fedloom.data import splits
+from fedloom.data.sources import HOLDER
+from fedloom.data.table import Array, Table
+from fedloom.job.schema import Data
+from fedloom.job.settings import JobError
+from fedloom.tasks.targets import Classes
+
+_MOST_SEPARATE_FILES = 200
+
+
+def hold_out(
+    data: Data, table: Table, classes: Classes | None, owner_column: str | None = None, server_labels: int = 0
+) -> dict[str, Table]:
+    """The tables train, and those of test, server and validation that the job sets aside."""
+    strata, people, rows = (
+        strata_of(table, data, classes),
+        people_of(table, data),
+        np.arange(len(table), dtype=np.int32),
+    )
+    # Every client gives up its share of every class, so that each has held-out rows of its own.
+    owners = table.text(owner_column).codes.astype(np.int64) + 1 if owner_column else np.zeros(len(table), np.int8)
+    cells = owners * (strata.max() + 1) + strata if classes else owners
+    separate = owner_column == HOLDER and _could_be_sites(owners, people)
+    aside: dict[str, Array] = {}
+
+    def rng(purpose: str) -> np.random.Generator:
+        return seeds.stream(data.split_seed or 0, purpose)
+
+    def set_aside(name: str, marked: Array) -> None:
+        nonlocal rows
+        if not marked.any() or marked.all():
+            raise TooFewRows(
+                f"{table.name} has too few rows ({len(table)}) to set {name} rows aside. Lower their share."
+            )
+        aside[name], rows = rows[marked], rows[~marked]
+
+    def set_share_aside(name: str, fraction: float | None) -> None:
+        if fraction:
+            # Files are split one by one, as the sites that hold them will do it.
+            blocks = np.split(rows, np.flatnonzero(np.diff(owners[rows])) + 1) if separate else [rows]
+            set_aside(name, np.concatenate([_share(cells[own], people[own], fraction, rng(name)) for own in blocks]))
+
+    if classes is None and (server_labels or data.imbalance > 1):
+        raise JobError("data.imbalance and server.labels_per_class need classes, but the task is regression.")
+    set_share_aside("test", data.test_fraction)
+    if classes and server_labels:
+        counts = np.bincount(strata[rows], minlength=classes.outputs)
+        if counts.min() < server_labels:
+            raise JobError(
+                f"server.labels_per_class = {server_labels}, but class {classes.names[counts.argmin()]!r} "
+                f"has {counts.min()} training rows. Lower it."
+            )
+        chosen = splits.shuffled_ranks(strata[rows], rng("server")) < server_labels
+        set_aside("server", np.isin(people[rows], people[rows][chosen]))
+    if data.imbalance > 1:
+        rows = rows[splits.long_tail(strata[rows], data.imbalance, rng("imbalance"))]
+    set_share_aside("validation", data.validation_fraction)
+    train = table if len(rows) == len(table) else table.take(rows)
+    return {"train": train} | {name: table.take(own) for name, own in aside.items()}
+
+
+class TooFewRows(JobError):
+    """Every class would lose its last row."""
+
+
+def strata_of(table: Table, data: Data, classes: Classes | None) -> Array:
+    assert data.label
+    if classes:
+        return classes.encode(table)
+    values = table.numbers(data.label).reshape(len(table), -1)
+    table.refuse(np.isinf(values), f"the label {data.label!r} is infinite. Correct it, or leave it empty.")
+    return splits.quantile_bins(values[:, 0].astype(np.float64))
+
+
+def people_of(table: Table, data: Data) -> Array:
+    """A number for each row that is shared by the rows of one group."""
+    codes = table.text(data.group).codes if data.group else np.full(len(table), -1)
+    return np.where(codes < 0, codes.max() + 1 + np.arange(len(table)), codes)
+
+
+def _share(cells: Array, people: Array, fraction: float, rng: np.random.Generator) -> Array:
+    first, person = splits.groups_of(people)
+    return splits.hold_out(np.unique(cells[first], return_inverse=True)[1], fraction, rng)[person]
+
+
+def _could_be_sites(owners: Array, people: Array) -> bool:
+    """There are few files, and nobody has rows in two of them."""
+    home = np.empty(people.max() + 1, owners.dtype)
+    home[people] = owners
+    return bool(owners.max() <= _MOST_SEPARATE_FILES and (home[people] == owners).all())

@@ -1,0 +1,73 @@
+"""From a layout and a survey to a task. A simulation and real sites take the same steps."""
+
+import logging
+from collections.abc import Iterable
+
+from fedloom.data.images import pixels
+from fedloom.data.limits import MOST_CLASSES
+from fedloom.data.reading import Options
+from fedloom.data.roles import loosely
+from fedloom.data.table import Table, natural_order
+from fedloom.errors import FedloomError
+from fedloom.job.schema import Data
+from fedloom.job.settings import JobError
+from fedloom.tasks.features import Features, ImageFeatures, RawFeatures, TableFeatures
+from fedloom.tasks.layout import Layout
+from fedloom.tasks.statistics import COMMON, Survey
+from fedloom.tasks.targets import Classes, Values
+from fedloom.tasks.task import Task
+
+log = logging.getLogger("fedloom")
+
+
+def learn_task(survey: Survey, data: Data, classes: Classes | None, source: str) -> Task:
+    """`source` names the rows in messages."""
+    layout, scale = survey.layout, bool(data.scale)
+    features: Features
+    if (first := layout.inputs[0]).is_raw:
+        features = RawFeatures(first.name, list(first.shape), whole=first.kind == "raw-whole")
+    elif first.is_image:
+        features = ImageFeatures.learn(survey, scale)
+    else:
+        features = TableFeatures.learn(survey, Options(data).category_gaps, scale)
+        used = {category.name for category in features.categories}
+        if unused := [field.name for field in layout.of_kind("category") if field.name not in used]:
+            log.warning(f"Not used, since no value occurs {COMMON} times in the training rows: {', '.join(unused)}.")
+        if features.shape == [0]:
+            raise FedloomError(f"{source} has no column of numbers, dates or categories to learn from.")
+    return Task(layout.task, features, classes or Values.learn(survey, scale))
+
+
+def with_images_decoded(table: Table, layout: Layout) -> Table:
+    if not (first := layout.inputs[0]).is_image:
+        return table
+    return table.replacing(first.name, pixels(table, first.name, first.shape, first.kind == "deep"))
+
+
+def declared_classes(data: Data) -> list[str] | None:
+    names = None if data.classes is None else [str(name) for name in data.classes]
+    if names and len(set(names)) < len(names):
+        raise JobError("data.classes names a class twice.")
+    return names
+
+
+def distinct_classes(labels: Iterable[str], source: str) -> list[str]:
+    """In their natural order. Single letters aside, two spellings of a label are one class."""
+    spellings: dict[str, str] = {}
+    names = []
+    for name in natural_order(list(labels)):
+        first = spellings.setdefault(loosely(name), name)
+        if first != name and max(len(name), len(first)) > 2:
+            log.warning(f"{source}: the labels {first!r} and {name!r} are taken as one class.")
+        else:
+            names.append(name)
+    return names
+
+
+def checked_classes(label: str, names: list[str], source: str) -> Classes:
+    if not 2 <= len(names) <= MOST_CLASSES:
+        raise FedloomError(
+            f"{source}: the label {label!r} has {len(names):,} classes, but needs 2 to {MOST_CLASSES:,}. "
+            "Check data.label and data.task."
+        )
+    return Classes(label, names)

@@ -1,0 +1,1 @@
+"""Moves bytes between processes and machines. Knows nothing of tensors."""
