@@ -37,48 +37,51 @@ class CodecError(FedloomError):
     """Bytes that are not a message, or a value that no message can hold."""
 
 
-def encode(message: Any) -> Pieces:
-    """Buffers to write one after another. They share memory with the message's tensors."""
-    body: Pieces = []
-    size = 0
+class _Body:
+    def __init__(self) -> None:
+        self.pieces: Pieces = []
+        self._size = 0
 
-    def store(tensor: Tensor) -> list[Any]:
-        nonlocal size
+    def _store(self, tensor: Tensor) -> list[Any]:
         dtype = str(tensor.dtype).removeprefix("torch.")
         if dtype not in _DTYPES:
             raise CodecError(f"A message cannot hold a tensor of type {dtype}.")
-        offset = size
+        offset = self._size
         if tensor.numel():
             flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
-            body.extend([flat.view(torch.uint8).numpy().data, bytes(-tensor.nbytes % _ALIGNMENT)])
-            size += tensor.nbytes + len(body[-1])
+            self.pieces.extend([flat.view(torch.uint8).numpy().data, bytes(-tensor.nbytes % _ALIGNMENT)])
+            self._size += tensor.nbytes + len(self.pieces[-1])
         return [dtype, list(tensor.shape), offset]
 
-    def describe(node: Any) -> Any:
+    def describe(self, node: Any) -> Any:
         node = node.item() if isinstance(node, np.generic) else formed(node)
         if node is None or isinstance(node, bool | int | float | str):
             return node
         if isinstance(node, Tensor):
-            return ["tensor", store(node)]
+            return ["tensor", self._store(node)]
         if isinstance(node, np.ndarray) and node.dtype.name in _DTYPES:
-            return ["array", store(torch.from_numpy(np.require(node, node.dtype.name, ["C", "W"])))]
+            return ["array", self._store(torch.from_numpy(np.require(node, node.dtype.name, ["C", "W"])))]
         if isinstance(node, bytes):
-            return ["bytes", store(torch.from_numpy(np.frombuffer(bytearray(node), np.uint8)))]
+            return ["bytes", self._store(torch.from_numpy(np.frombuffer(bytearray(node), np.uint8)))]
         if isinstance(node, Record):
-            return ["record", [node.type_name(), {name: describe(value) for name, value in vars(node).items()}]]
+            return ["record", [node.type_name(), {name: self.describe(value) for name, value in vars(node).items()}]]
         if isinstance(node, dict):
-            pairs = [[describe(key), describe(value)] for key, value in node.items()]
+            pairs = [[self.describe(key), self.describe(value)] for key, value in node.items()]
             return ["counter" if isinstance(node, Counter) else "dict", pairs]
         if type(node) in _SEQUENCES.values():
-            return [type(node).__name__, [describe(child) for child in node]]
+            return [type(node).__name__, [self.describe(child) for child in node]]
         raise CodecError(
             f"A message or state cannot hold a {type(node).__name__}. "
             "Use tensors, arrays, numbers, text, bytes, lists, dicts or a subclass of fedloom.Record."
         )
 
-    header = json.dumps(describe(message), separators=(",", ":")).encode()
+
+def encode(message: Any) -> Pieces:
+    """Buffers to write one after another. They share memory with the message's tensors."""
+    body = _Body()
+    header = json.dumps(body.describe(message), separators=(",", ":")).encode()
     header += b" " * (-(_PREFIX.size + len(header)) % _ALIGNMENT)
-    return [_PREFIX.pack(_MAGIC, VERSION, len(header)) + header, *body]
+    return [_PREFIX.pack(_MAGIC, VERSION, len(header)) + header, *body.pieces]
 
 
 def decode(data: bytearray | memoryview) -> Any:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, Self, dataclass_transform
 
 import torch
@@ -104,34 +104,34 @@ class Weighted(Record):
 def flatten(message: Any) -> tuple[list[Any], Any]:
     """The leaves of a message in order, and a hashable outline from which `unflatten` rebuilds it."""
     leaves: list[Any] = []
-
-    def outline(node: Any) -> Any:
-        if isinstance(node, Record):
-            return type(node), None, tuple([outline(child) for child in vars(node).values()])
-        if type(node) is dict:
-            keys = tuple(sorted(node, key=repr))
-            return dict, keys, tuple([outline(node[key]) for key in keys])
-        if type(node) in (list, tuple):
-            return type(node), None, tuple([outline(child) for child in node])
-        leaves.append(node)
-        return None
-
-    return leaves, outline(message)
+    return leaves, _outline(message, leaves)
 
 
 def unflatten(leaves: Sequence[Any], outline: Any) -> Any:
-    remaining = iter(leaves)
+    return _build(outline, iter(leaves))
 
-    def build(node: Any) -> Any:
-        if node is None:
-            return next(remaining)
-        kind, keys, outlines = node
-        children = [build(child) for child in outlines]
-        if kind is dict:
-            return dict(zip(keys, children, strict=True))
-        return kind(*children) if issubclass(kind, Record) else kind(children)
 
-    return build(outline)
+# Not nested: a closure that calls itself is a cycle, and would hold whole models until the garbage collector ran.
+def _outline(node: Any, leaves: list[Any]) -> Any:
+    if isinstance(node, Record):
+        return type(node), None, tuple([_outline(child, leaves) for child in vars(node).values()])
+    if type(node) is dict:
+        keys = tuple(sorted(node, key=repr))
+        return dict, keys, tuple([_outline(node[key], leaves) for key in keys])
+    if type(node) in (list, tuple):
+        return type(node), None, tuple([_outline(child, leaves) for child in node])
+    leaves.append(node)
+    return None
+
+
+def _build(node: Any, leaves: Iterator[Any]) -> Any:
+    if node is None:
+        return next(leaves)
+    kind, keys, outlines = node
+    children = [_build(child, leaves) for child in outlines]
+    if kind is dict:
+        return dict(zip(keys, children, strict=True))
+    return kind(*children) if issubclass(kind, Record) else kind(children)
 
 
 def map_parts(kind: type | tuple[type, ...], change: Callable[..., Any], *messages: Any) -> Any:

@@ -21,13 +21,21 @@ def writing(path: Path) -> Iterator[None]:
 
 def write_atomically(path: Path, pieces: Iterable[bytes | memoryview], secret: bool = False) -> None:
     """A secret file is never readable by anyone but its owner."""
+    with drafting(path, secret) as draft, draft.open("wb") as file:
+        file.writelines(pieces)
+
+
+@contextmanager
+def drafting(path: Path, secret: bool = False) -> Iterator[Path]:
+    """An empty file that takes the place of `path` once it is written."""
     draft = path.with_name(f".{path.name}.draft")
     with writing(path):
         try:
             draft.unlink(missing_ok=True)
             draft.touch(0o600 if secret else 0o666, exist_ok=False)
-            with draft.open("wb") as file:
-                file.writelines(pieces)
+            mode = draft.stat().st_mode
+            yield draft
+            draft.chmod(mode)  # a library may have put a file of its own there
             make_durable(draft)
             draft.replace(path)
         finally:

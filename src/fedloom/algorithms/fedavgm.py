@@ -29,6 +29,6 @@ class FedAvgM(FedAvg):
     def round(self, state: MomentumState, server: Server) -> MomentumState:
         update = server.sum(self.train, state.weights)
         change = update.change.mean
-        velocity = self.beta * state.velocity + change
-        step = self.beta * velocity + change if self.nesterov else velocity
-        return MomentumState(state.weights.updated(update, self.lr * step), velocity)
+        velocity = change.add(state.velocity, alpha=self.beta)
+        step = change.add_(velocity, alpha=self.beta) if self.nesterov else change.copy_(velocity)
+        return MomentumState(state.weights.updated(update, step.mul_(self.lr)), velocity)

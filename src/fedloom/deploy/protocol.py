@@ -143,6 +143,7 @@ class Ready(Message):
 
 class Share(Message):
     neighbours: dict[str, Keys]
+    with_bounds: bool
 
 
 class Shared(Message):

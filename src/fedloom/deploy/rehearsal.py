@@ -117,7 +117,9 @@ def rehearse(loaded: LoadedJob, parts: Parts, given: Given, folder: RunFolder, n
             route = Route.to_broker(str(runtime.broker), runtime.broker_tls, keys.roster().broker_secret)
         count = _process_count(runtime.workers, len(names))
         # A process in which gRPC has run cannot fork children that use it.
-        workers = Workers(stage.start, count, 1, folder.private, may_fork="grpc" not in sys.modules)
+        workers = Workers(
+            stage.start, count, 1, folder.private, may_fork=bool(route.secret) or "grpc" not in sys.modules
+        )
         with closing(workers), serving.open(route, ["127.0.0.1"]) as port:
             route = dataclasses.replace(route, address=Address("127.0.0.1", port)) if port else route
             invites = keys.invite(names, route, None, timedelta(days=1), premises.terms)

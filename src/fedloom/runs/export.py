@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from fedloom.job.settings import Part, validate
 from fedloom.models.catalog import MODELS, call_factory
 from fedloom.models.source import as_source
 from fedloom.runs.folder import FORMAT, as_json
-from fedloom.storage import write_atomically, writing
+from fedloom.storage import drafting, write_atomically, writing
 from fedloom.tasks.predictor import Predictor
 from fedloom.tasks.task import Task
 
@@ -33,8 +34,12 @@ def lasting_reading(data: Data) -> dict[str, Any]:
 
 
 def export_model(folder: Path, module: nn.Module, task: Task, model: Part, data: Data) -> None:
-    # Copies, because safetensors refuses tied weights; loading into the module ties them again.
-    tensors = {name: t.clone(memory_format=torch.contiguous_format) for name, t in _tensors(module.state_dict())}
+    stored = _tensors(module.state_dict())
+    sharers = Counter(tensor.untyped_storage().data_ptr() for _, tensor in stored)
+    # Copies where safetensors would refuse tied weights; loading into the module ties them again.
+    tensors = {
+        name: (t.clone() if sharers[t.untyped_storage().data_ptr()] > 1 else t).contiguous() for name, t in stored
+    }
     name, source = model.name, as_source(module).encode() if model.name in MODELS else None
     if plugins.is_reference(name):
         file, _, function = name.rpartition(":")
@@ -53,7 +58,11 @@ def export_model(folder: Path, module: nn.Module, task: Task, model: Part, data:
     }
     with writing(folder):
         folder.mkdir(exist_ok=True)
-    write_atomically(folder / _WEIGHTS, [safetensors.torch.save(tensors, {"format": "pt"})])
+    with drafting(folder / _WEIGHTS) as draft:
+        try:
+            safetensors.torch.save_file(tensors, draft, {"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from error
     if source:
         write_atomically(folder / _SOURCE, [source])
     write_atomically(folder / _CONFIG, [as_json(config, indent=1)])

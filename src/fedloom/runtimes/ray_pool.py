@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -81,7 +82,7 @@ def ray_runtime(work: Workload, runtime: Runtime, most: int) -> Iterator[PoolRun
     """`most` workers can be kept busy. A Ray that the caller has started is used, and left running."""
     with ExitStack() as stack:
         if not ray.is_initialized():
-            _connect(runtime)
+            _connect(runtime, stack)
             stack.callback(ray.shutdown)
         nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
         chosen, devices = _places(runtime, nodes, most)
@@ -103,13 +104,16 @@ def ray_runtime(work: Workload, runtime: Runtime, most: int) -> Iterator[PoolRun
         yield PoolRuntime(work, RayPool(actors, chosen))
 
 
-def _connect(runtime: Runtime) -> None:
+def _connect(runtime: Runtime, stack: ExitStack) -> None:
     quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     if runtime.address is None:
         from loky import cpu_count
 
         # Whoever reaches Ray's ports can run code, so ours are on loopback and need a token.
-        os.environ.setdefault("RAY_AUTH_MODE", "token")
+        if "RAY_AUTH_MODE" not in os.environ:
+            for name, value in {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}.items():
+                os.environ[name] = value
+                stack.callback(os.environ.pop, name)
         cores = runtime.workers or cpu_count()
         ray.init("local", num_cpus=cores, include_dashboard=False, _node_ip_address="127.0.0.1", **quiet)
         return

@@ -52,7 +52,7 @@ class Network:
 
     def allocate(self) -> "Network":
         for tensor in self.parameters.values():
-            tensor.data = tensor.data.contiguous() if 0 in tensor.stride() else tensor.data
+            tensor.data = tensor.new_empty(tensor.shape) if 0 in tensor.stride() else tensor.data
         return self
 
     def read(self) -> Weights:

@@ -39,7 +39,7 @@ class _GrpcLink(Link):
         while True:
             try:
                 chunks = self._outbox.get(timeout=self._pulse)
-            except queue.Empty:  # on a slow line, the peer's ping may be stuck behind what the peer itself is sending
+            except queue.Empty:  # it keeps proxies from closing an idle link, and gives TCP something to miss
                 chunks = iter([b""])
             if chunks is None:
                 return
@@ -137,10 +137,11 @@ def _open(address: Address, credentials: Credentials, proxy: str | None, *extra:
 
 
 def _options(silence: float) -> list[tuple[str, Any]]:
-    """gRPC's own threads ping and answer, so a peer that is merely busy is never taken for dead."""
+    """A peer that is merely busy is never taken for dead: its kernel, and gRPC's own threads, answer for it."""
     return [
         ("grpc.max_receive_message_length", _CHUNK_BYTES),
         ("grpc.keepalive_time_ms", round(silence * 250)),
-        ("grpc.keepalive_timeout_ms", round(silence * 750)),
+        ("grpc.keepalive_timeout_ms", round(silence * 750)),  # for TCP's acknowledgements, so for a host that is gone
+        ("grpc.http2.ping_timeout_ms", round(silence * 5000)),  # for a frozen process; pings queue behind data
         ("grpc.http2.max_pings_without_data", 0),
     ]

@@ -21,6 +21,8 @@ _REMIND_SECONDS = 30.0
 _SETTLE_SECONDS = 5.0
 _MOST_NAMES = 12
 
+Alarm = Callable[[bool], None]  # a rehearsal's watch on its processes: told whether the run is paused, it may raise
+
 
 class MissingSites(FedloomError):
     """A wait ran out."""
@@ -29,12 +31,12 @@ class MissingSites(FedloomError):
 class Hub:
     """Each site has a thread that calls `seat`, `deliver` and `unseat`. All else is for the job's thread."""
 
-    def __init__(
-        self, keys: KeyFolder, deploy: Deploy, say: Callable[[str], None], alarm: Callable[[bool], None]
-    ) -> None:
-        """`alarm` is called while waiting, and told whether the run is paused. It may raise."""
+    def __init__(self, keys: KeyFolder, deploy: Deploy, say: Callable[[str], None], alarm: Alarm | None) -> None:
         assert deploy.quorum
-        self.keys, self.deploy, self.quorum, self.say, self._alarm = keys, deploy, deploy.quorum, say, alarm
+        self.keys, self.deploy, self.quorum = keys, deploy, deploy.quorum
+        self._alarm = alarm or (lambda paused: None)
+        # In a rehearsal, only a departure is news.
+        self._say_departure, self.say = say, (lambda text: None) if alarm else say
         self._changed = threading.Condition()
         self._seats: dict[str, Seat] = {}
         self._briefings: list[tuple[Message, str]] = []
@@ -74,7 +76,7 @@ class Hub:
             seat.is_gone, self.absences[seat.name] = True, reason
             del self._seats[seat.name]
             if not (quietly or self.dismissal):
-                self.say(f"{seat.name} has left: {reason}.")
+                self._say_departure(f"{seat.name} has left: {reason}.")
             self._changed.notify_all()
         if refuse:
             send(seat.link, Refused(reason))
@@ -150,7 +152,8 @@ class Hub:
                     reminded = now
                     self.say(f"Waiting {purpose}: {self.described(missing)}.")
                 self._changed.wait(min(_POLL_SECONDS, seconds - (now - began)))
-                self._check(paused)
+                if time.monotonic() - self._checked_at >= _POLL_SECONDS / 5:
+                    self._check(paused)
         return True
 
     def pause(self, lacking: Callable[[], Collection[str]], purpose: str, remedy: str = "") -> None:
@@ -235,8 +238,6 @@ class Hub:
             seat.request(briefing, (Briefed,), 0, doing)
 
     def _check(self, paused: bool) -> None:
-        if time.monotonic() - self._checked_at < _POLL_SECONDS / 5:
-            return
         self._checked_at = time.monotonic()
         self._alarm(paused)
         sites = self.keys.roster().sites

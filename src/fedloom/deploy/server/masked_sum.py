@@ -49,11 +49,11 @@ class MaskedSum:
         scale: Scale | None = None
         while len(ready) >= FEWEST_SITES:
             form, graph = next(iter(ready.values())).form, neighbourhoods(ready)
-            shared, bounds = self._share(ready, graph, form)
-            if len(shared) == len(ready):
+            shared, bounds = self._share(ready, graph, 0 if scale else form.bound_lanes())
+            if scale:  # its bounds count sites that have gone, and may be far too large for narrow lanes
+                scale = scale.replace(wide=True)
+            elif len(shared) == len(ready) or not len(bounds):
                 scale = Scale.of(form, bounds, len(ready))
-            elif scale or not len(bounds):  # a bound that counts sites which have gone needs the wide lanes
-                scale = Scale(scale.bounds if scale else [], wide=True)
             stayed = list(shared)
             if scale and self._suffices(graph, stayed):
                 lanes, stayed = self._input(shared, graph, form, scale)
@@ -94,10 +94,10 @@ class MaskedSum:
         return {site: reply for site, reply in ready.items() if forms[site] == usual}
 
     def _share(
-        self, ready: Mapping[str, Ready], graph: Mapping[str, list[str]], form: Form
+        self, ready: Mapping[str, Ready], graph: Mapping[str, list[str]], bound_lanes: int
     ) -> tuple[dict[str, dict[str, bytes]], Array]:
         shared: dict[str, dict[str, bytes]] = {}
-        bounds = np.zeros(form.bound_lanes(), np.uint64)
+        bounds = np.zeros(bound_lanes, np.uint64)
 
         def take(site: str, reply: Shared) -> None:
             if reply.sealed.keys() != set(graph[site]) - {site}:
@@ -105,7 +105,7 @@ class MaskedSum:
             _add([bounds], [reply.bounds])
             shared[site] = reply.sealed
 
-        requests = {site: Share({other: ready[other].keys for other in graph[site]}) for site in ready}
+        requests = {site: Share({other: ready[other].keys for other in graph[site]}, bound_lanes > 0) for site in ready}
         self._exchange(requests, Shared, GREETING_BYTES, "sharing seeds", take)
         return shared, bounds
 

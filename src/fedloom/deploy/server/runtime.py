@@ -55,6 +55,7 @@ class SiteRuntime:
 
     @property
     def learner(self) -> Learner:
+        self._host.learner.network.allocate()
         return self._host.learner
 
     def muster(self, drawn: list[int], rng: np.random.Generator) -> list[int]:
@@ -105,7 +106,9 @@ class SiteRuntime:
 
     def score(self, weights: Weights, split: Split) -> Sums:
         if split in self._plan.work.examples:
-            return self._host.score(weights, split)
+            network, sums = self.learner.network, self._host.score(weights, split)
+            network.release()  # between scores, a large model would only take up room
+            return sums
         self._hub.await_quorum()
         fewest, rows = fewest_to_score(self._masked)
         sites = natural_order([site for site, seat in self._hub.seats().items() if split in seat.can_score])

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import numpy as np
@@ -15,7 +15,7 @@ from fedloom.data.partitions import Population
 from fedloom.deploy.protocol import Columns, Final, Labels, Offer, Setup
 from fedloom.deploy.route import Route
 from fedloom.deploy.server.door import Door
-from fedloom.deploy.server.hub import Hub, MissingSites
+from fedloom.deploy.server.hub import Alarm, Hub, MissingSites
 from fedloom.deploy.server.keys import KeyFolder
 from fedloom.deploy.server.premises import Premises, own_labelled
 from fedloom.deploy.server.preparation import Agreement, prepare
@@ -65,7 +65,7 @@ class Serving:
         folder: RunFolder,
         narrator: Narrator,
         sites: int,
-        alarm: Callable[[bool], None] = lambda paused: None,
+        alarm: Alarm | None = None,
     ) -> None:
         self._premises, self._keys, self._folder, self._narrator = premises, keys, folder, narrator
         self._agreed, self._delivered = folder.private / "agreement", folder.private / "delivered"
@@ -73,15 +73,15 @@ class Serving:
         self._plan = self._planned(self._agreement) if self._agreement else None
         self._was_finished = self._plan is not None and stored_progress(self._plan, folder) is None
         deploy = deploy_settings(premises.parts.job, self._agreement.founders if self._agreement else sites)
-        is_rehearsal = premises.division is not None
-        self._grace = deploy.wait if is_rehearsal else deploy.grace
-        self._hub = Hub(keys, deploy, (lambda _: None) if is_rehearsal else narrator.say, alarm)
+        self._is_rehearsal = premises.division is not None
+        self._grace = deploy.wait if self._is_rehearsal else deploy.grace
+        self._hub = Hub(keys, deploy, narrator.say, alarm)
         self._run = self._agreement.run if self._agreement else secrets.token_hex(8)
         self._door = Door(self._hub, Offer(premises.terms, self._run, deploy.wait))
 
     @property
     def has_nothing_left(self) -> bool:
-        return self._was_finished and (self._premises.division is not None or not self._lacking_model())
+        return self._was_finished and (self._is_rehearsal or not self._lacking_model())
 
     @contextmanager
     def open(self, route: Route, hosts: list[str]) -> Iterator[int | None]:
@@ -131,12 +131,12 @@ class Serving:
         owed = self._lacking_model()
         hub.wait(
             lambda: owed - hub.briefed - hub.seats().keys(),
-            seconds * (self._premises.division is None),
+            0 if self._is_rehearsal else seconds,
             "with the model",
         )
         hub.await_briefed()
         write_atomically(self._delivered, codec.encode(sorted(hub.briefed | self._have_model())))
-        if (lacking := self._lacking_model()) and self._premises.division is None:
+        if (lacking := self._lacking_model()) and not self._is_rehearsal:
             log.warning(f"Without the final model: {hub.described(lacking)}. Run the same command when they are back.")
 
     def _enrolled(self) -> set[str]:

@@ -123,8 +123,8 @@ def _check_offer(offer: Offer, invite: Invite, folder: RunFolder, acceptance: Ac
         )
     if lookup(invite.terms.job, "privacy.secure_aggregation") and not offer.terms.is_secure and not is_asked:
         raise FedloomError(
-            "The invite promises secure aggregation, but the server asks for plain updates. --yes does not accept that. "
-            "Ask for a new invite, or leave --yes out and read what would leave this site."
+            "The invite promises secure aggregation, but the server asks for plain updates. --yes does not accept "
+            "that. Ask for a new invite, or leave --yes out and read what would leave this site."
         )
     if folder.has_summary and folder.read_identity().get("run") != offer.run:
         raise FedloomError(

@@ -78,7 +78,8 @@ class Responder:
             if isinstance(request, Share):
                 if (cohort := self._ledger.cohort(pending.label)) and not request.neighbours.keys() <= set(cohort):
                     raise ValueError(f"the masking of {pending.label} with other sites than before")
-                return Shared(masker.share(request.neighbours, bounds := summand.bound_lanes()), bounds)
+                bounds = summand.bound_lanes()[: None if request.with_bounds else 0]
+                return Shared(masker.share(request.neighbours, bounds), bounds)
             if isinstance(request, Input):
                 masker.mask(request.sealed, lanes := summand.lanes(request.scale))
                 return Masked(*lanes)
