@@ -26,4 +26,6 @@ benchmark: .venv/installed .venv-peers/installed
 .venv-peers/installed: constraints.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet --constraint constraints.txt torch "pfl==0.6.*"
+	$(PYTHON) -m venv .venv-peers/flower
+	.venv-peers/flower/bin/pip install --quiet "flwr==1.42.*"
 	touch $@

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,7 +23,9 @@ class Measurement:
     summary: dict
 
 
-def run_job(job: Path, settings: dict[str, object], watch_memory: bool = False) -> Measurement:
+def run_job(
+    job: Path, settings: dict[str, object], watch_memory: bool = False, launcher: Sequence[object] = ()
+) -> Measurement:
     """Watching memory takes processor time, so such a run's times are not for comparing."""
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder)
@@ -30,7 +33,7 @@ def run_job(job: Path, settings: dict[str, object], watch_memory: bool = False) 
         overrides = [f"--set={key}={value}" for key, value in settings.items()]
         began, first, peak = time.perf_counter(), None, 0
         process = psutil.Popen(
-            [sys.executable, "-m", "fedloom", "run", job, "--out", out, *overrides],
+            [*launcher, sys.executable, "-m", "fedloom", "run", job, "--out", out, *overrides],
             stdout=subprocess.DEVNULL,
             stderr=(log := tempfile.TemporaryFile()),  # noqa: SIM115
         )

@@ -2,7 +2,9 @@
 
 import argparse
 import itertools
+import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -13,6 +15,7 @@ from pathlib import Path
 import inputs
 import pandas as pd
 from measure import Measurement, print_table, run_job
+from sites import Deployed, deploy
 from sklearn.compose import TransformedTargetRegressor
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import train_test_split
@@ -130,6 +133,61 @@ def images(options: argparse.Namespace) -> None:
     print_table(["Images", "Federated", "Centralized", "Federated, s", "Centralized, s"], rows)
 
 
+def deployment(options: argparse.Namespace) -> None:
+    def flower(sites: int, parameters: int, rounds: int, *flags: str) -> Deployed:
+        arguments = [f"--sites={sites}", f"--parameters={parameters}", f"--rounds={rounds}", *flags]
+        script = [options.flower_python, Path(__file__).parent / "flower" / "deployed.py", *arguments]
+        output = subprocess.check_output([options.shared / "tools" / "loopback-only", *script], text=True)
+        return Deployed(**json.loads(output.splitlines()[-1]))
+
+    def delay(run: Deployed) -> float:
+        return max(0.0, run.round_seconds[1] - run.round_seconds[2])
+
+    large, million = 62_500_000, 1_000_000
+    ours, theirs = deploy(2, large, 6, trains=True), flower(2, large, 3)
+    masking = deploy(10, million, 30, secure=True).usual - deploy(10, million, 30).usual
+    rows = [
+        ["An empty model, 2 sites: seconds a round", deploy(2, 1, 30).usual, flower(2, 1, 4).usual],
+        ["250 MB, 2 sites: seconds a round", ours.usual, theirs.usual],
+        ["250 MB, 2 sites: the server's MB", round(ours.server_megabytes), round(theirs.server_megabytes)],
+        ["250 MB, 6 sites: the server's MB", round(deploy(6, large, 3).server_megabytes), ""],
+        [
+            "Secure aggregation, 10 sites of 1M parameters: seconds added",
+            masking,
+            flower(10, million, 2, "--secure").usual - flower(10, million, 2, "--legacy").usual,
+        ],
+        [
+            "A killed site: seconds of delay",
+            delay(deploy(4, 1, 3, signal=signal.SIGKILL)),
+            delay(flower(4, 1, 3, "--kill")),
+        ],
+    ]
+    print_table(["Over gRPC", "fedloom", "Flower"], rows)
+    secure = deploy(3, large, 4, secure=True)
+    rows = [
+        ["gRPC, 250 MB, 3 sites, secure aggregation", secure.usual, round(secure.server_megabytes)],
+        *(
+            [f"MQTT, {name}, 2 sites", (run := deploy(2, size, 4, mqtt=True)).usual, round(run.server_megabytes)]
+            for name, size in (("an empty model", 1), ("250 MB", large))
+        ),
+    ]
+    print_table(["Other cases", "Seconds a round", "The server's MB"], rows)
+
+
+def runtimes(options: argparse.Namespace) -> None:
+    cores, rows = len(os.sched_getaffinity(0)), []
+    launchers = {
+        "local": [],
+        "mpi": [Path(sys.executable).with_name("mpiexec"), "-n", str(cores + 1)],
+        "ray": [options.shared / "tools" / "loopback-only"],
+    }
+    for name in ("mlp", "cnn"):
+        job, settings = options.shared / "jobs" / f"speed-{name}.toml", {"rounds": ROUNDS[name]}
+        runs = [run_job(job, settings | {"runtime.name": own}, launcher=launchers[own]) for own in launchers]
+        rows.append([name, *(run.round_seconds for run in runs)])
+    print_table(["Seconds a round", *launchers], rows)
+
+
 def _run_on_defaults(frames: dict[str, pd.DataFrame]) -> Measurement:
     with tempfile.TemporaryDirectory() as folder:
         for split, frame in frames.items():
@@ -149,13 +207,16 @@ def _scikit_learn_scores(train: pd.DataFrame, test: pd.DataFrame, has_classes: b
     return [model.score(test.drop(columns="y"), test["y"]) for model in fitted]
 
 
-SUITES = {suite.__name__: suite for suite in (speed, footprint, accuracy, loading, tables, images)}
+SUITES = {
+    suite.__name__: suite for suite in (speed, footprint, accuracy, loading, tables, images, deployment, runtimes)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
     parser.add_argument("--shared", type=lambda text: Path(text).resolve(), default=ROOT.resolve().parent / "shared")
     parser.add_argument("--peer-python", default=ROOT.resolve() / ".venv-peers" / "bin" / "python")
+    parser.add_argument("--flower-python", default=ROOT.resolve() / ".venv-peers" / "flower" / "bin" / "python")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite named {unknown.pop()}")

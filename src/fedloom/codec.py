@@ -27,6 +27,7 @@ _DTYPES: dict[str, torch.dtype] = {
     for kind in ("bool", "bfloat16", "float16 float32 float64", "int8 int16 int32 int64", "uint8 uint16 uint32 uint64")
     for name in kind.split()
 }
+_SCALARS = frozenset([type(None), bool, int, float, str])
 _SEQUENCES = {"list": list, "tuple": tuple}
 _MAPPINGS = {"dict": dict, "counter": Counter}
 
@@ -46,23 +47,27 @@ class _Body:
         dtype = str(tensor.dtype).removeprefix("torch.")
         if dtype not in _DTYPES:
             raise CodecError(f"A message cannot hold a tensor of type {dtype}.")
-        offset = self._size
-        if tensor.numel():
-            flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
-            self.pieces.extend([flat.view(torch.uint8).numpy().data, bytes(-tensor.nbytes % _ALIGNMENT)])
-            self._size += tensor.nbytes + len(self.pieces[-1])
-        return [dtype, list(tensor.shape), offset]
+        flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
+        return [dtype, list(tensor.shape), self._append(flat.view(torch.uint8).numpy().data)]
+
+    def _append(self, content: bytes | memoryview) -> int:
+        offset, padding = self._size, bytes(-len(content) % _ALIGNMENT)
+        self.pieces += filter(None, [content, padding])
+        self._size += len(content) + len(padding)
+        return offset
 
     def describe(self, node: Any) -> Any:
+        if type(node) in _SCALARS:
+            return node
+        if isinstance(node, bytes):
+            return ["bytes", ["uint8", [len(node)], self._append(node)]]
         node = node.item() if isinstance(node, np.generic) else formed(node)
-        if node is None or isinstance(node, bool | int | float | str):
+        if isinstance(node, bool | int | float | str):
             return node
         if isinstance(node, Tensor):
             return ["tensor", self._store(node)]
         if isinstance(node, np.ndarray) and node.dtype.name in _DTYPES:
             return ["array", self._store(torch.from_numpy(np.require(node, node.dtype.name, ["C", "W"])))]
-        if isinstance(node, bytes):
-            return ["bytes", self._store(torch.from_numpy(np.frombuffer(bytearray(node), np.uint8)))]
         if isinstance(node, Record):
             return ["record", [node.type_name(), {name: self.describe(value) for name, value in vars(node).items()}]]
         if isinstance(node, dict):
@@ -106,7 +111,7 @@ def read(path: Path) -> Any:
 
 
 def _build(node: Any, body: memoryview) -> Any:
-    if not isinstance(node, list | dict):
+    if type(node) in _SCALARS:
         return node
     kind, content = node
     if kind in _SEQUENCES:
@@ -118,21 +123,21 @@ def _build(node: Any, body: memoryview) -> Any:
         if name not in RECORD_TYPES:
             raise CodecError(f"The data holds a record of type {name}, which no loaded code defines.")
         return RECORD_TYPES[name](**{field: _build(value, body) for field, value in fields.items()})
-    tensor = _tensor(body, *content)
-    if kind == "tensor":
-        return tensor
-    if kind == "array":
-        return tensor.numpy()
+    dtype, shape, offset = content
+    stored = _stretch(body, _DTYPES[dtype].itemsize, shape, offset)
     if kind == "bytes":
-        return tensor.numpy().tobytes()
-    raise ValueError(f"unknown kind {kind!r}")
+        return bytes(stored)
+    if kind not in ("tensor", "array"):
+        raise ValueError(f"unknown kind {kind!r}")
+    flat = (
+        torch.frombuffer(stored, dtype=_DTYPES[dtype]) if stored else torch.empty(0, dtype=_DTYPES[dtype], device="cpu")
+    )
+    return flat.view(shape) if kind == "tensor" else flat.view(shape).numpy()
 
 
-def _tensor(body: memoryview, dtype: str, shape: list[int], offset: int) -> Tensor:
+def _stretch(body: memoryview, itemsize: int, shape: list[int], offset: int) -> memoryview:
     if not all(type(number) is int and number >= 0 for number in [*shape, offset]) or offset % _ALIGNMENT:
         raise ValueError("impossible shape or offset")
-    if (count := math.prod(shape)) == 0:
-        return torch.empty(shape, dtype=_DTYPES[dtype], device="cpu")
-    if offset + count * _DTYPES[dtype].itemsize > len(body):
+    if (end := offset + math.prod(shape) * itemsize) > len(body):
         raise ValueError("cut short")
-    return torch.frombuffer(body, dtype=_DTYPES[dtype], count=count, offset=offset).view(shape)
+    return body[offset:end]

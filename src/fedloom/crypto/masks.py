@@ -64,7 +64,7 @@ def combine(shares: Mapping[int, bytes]) -> bytes:
 def apply_masks(lanes: Sequence[NDArray[Any]], added: Sequence[bytes], taken: Sequence[bytes]) -> None:
     """Adds or subtracts each key's AES-CTR stream in place. The lanes are unsigned, so they wrap around."""
     streams = [
-        (operation, Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor())
+        (operation, Cipher(algorithms.AES(key[:SEED_BYTES]), modes.CTR(bytes(16))).encryptor())
         for operation, keys in ((np.add, added), (np.subtract, taken))
         for key in keys
     ]

@@ -23,6 +23,7 @@ from fedloom.transports.link import BadFrame, Link
 from fedloom.weights import Weights
 
 GREETING_BYTES = 16 << 20
+ENVELOPE_BYTES = 1 << 14  # a reply may always have so many more than its allowance
 MOST_BYTES = 64 << 30
 FEWEST_ROWS = 10  # in any statistic
 

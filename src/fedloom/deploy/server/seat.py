@@ -4,11 +4,9 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedloom.deploy.protocol import Held, Message, Reply, Request, send
+from fedloom.deploy.protocol import ENVELOPE_BYTES, Held, Message, Reply, Request, send
 from fedloom.tasks.layout import Layout
 from fedloom.transports.link import BadFrame, Link
-
-_IDLE_BYTES = 1 << 16
 
 
 @dataclass(eq=False)
@@ -22,7 +20,7 @@ class Seat:
     is_gone: bool = False
     doing: str = ""  # empty when it owes nothing
     since: float = 0.0
-    limit: int = _IDLE_BYTES
+    limit: int = ENVELOPE_BYTES
     reply: tuple[Any, int] | None = None  # with its size
     is_awaited: bool = False
     _number: int = 0
@@ -30,7 +28,12 @@ class Seat:
 
     def request(self, body: Message, expected: tuple[type, ...], allowance: int, doing: str) -> None:
         self._number += 1
-        self._expected, self.limit, self.doing, self.since = expected, allowance + _IDLE_BYTES, doing, time.monotonic()
+        self._expected, self.limit, self.doing, self.since = (
+            expected,
+            allowance + ENVELOPE_BYTES,
+            doing,
+            time.monotonic(),
+        )
         self.reply = None
         send(self.link, Request(self._number, allowance, body))
 
@@ -40,7 +43,7 @@ class Seat:
             raise BadFrame("it sent a message that was not asked for")
         if not isinstance(message.body, (*self._expected, Held) if self.is_awaited else Message):
             raise BadFrame("it sent another kind of reply than was asked for")
-        self.doing, self.limit = "", _IDLE_BYTES
+        self.doing, self.limit = "", ENVELOPE_BYTES
         return message.body
 
     @property

@@ -7,6 +7,7 @@ from typing import Any
 
 from fedloom import codec
 from fedloom.deploy.protocol import (
+    ENVELOPE_BYTES,
     Ask,
     Briefed,
     Columns,
@@ -64,13 +65,15 @@ class Participant:
         try:
             with _COMPUTING:
                 reply = held if isinstance(body, Fetch) and held else self._reply_to(body)
-            size = sum(map(len, codec.encode(reply)))
+            pieces = codec.encode(message := Reply(request.number, reply))
         except Exception as error:
             self._sent.send(link, Leaving(_cause(body, error)))
             raise
-        if size > request.allowance and not isinstance(reply, Briefed):
-            self._held, reply = reply, Held(size)
-        self._sent.send(link, Reply(request.number, reply), self._responder.about)
+        if (size := sum(map(len, pieces))) > request.allowance + ENVELOPE_BYTES:
+            self._held = reply
+            self._sent.send(link, Reply(request.number, Held(size)), self._responder.about)
+        else:
+            self._sent.send(link, message, self._responder.about, pieces)
 
     def _reply_to(self, body: Message) -> Message:
         if isinstance(body, Ask):

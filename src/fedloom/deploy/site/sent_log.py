@@ -39,9 +39,9 @@ class SentLog:
     def __init__(self, path: Path) -> None:
         self._path, self._lock = path, threading.Lock()
 
-    def send(self, link: Link, message: Message, about: str = "") -> None:
+    def send(self, link: Link, message: Message, about: str = "", encoded: codec.Pieces | None = None) -> None:
         """The only way in which a site sends anything."""
-        pieces, body = codec.encode(message), message.body if isinstance(message, Reply) else message
+        pieces, body = encoded or codec.encode(message), message.body if isinstance(message, Reply) else message
         line = {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "kind": type(body).__name__,
@@ -70,6 +70,8 @@ class SentLog:
 
 def _outline(node: Any, is_readable: bool) -> Any:
     """Text and numbers as they are. Arrays by their shape, unless they are small and the server can read them."""
+    if isinstance(node, bytes):
+        return f"{len(node)} bytes"
     if isinstance(node, Record | dict):
         items = vars(node).items() if isinstance(node, Record) else node.items()
         return {str(key): _outline(value, is_readable) for key, value in items}
@@ -79,4 +81,4 @@ def _outline(node: Any, is_readable: bool) -> Any:
         if is_readable and np.prod(node.shape) <= _SHOWN_VALUES:
             return node.tolist()
         return f"{str(node.dtype).removeprefix('torch.')}{list(node.shape)}"
-    return f"{len(node)} bytes" if isinstance(node, bytes) else node.item() if isinstance(node, np.generic) else node
+    return node.item() if isinstance(node, np.generic) else node
