@@ -31,6 +31,7 @@ from fedloom.tasks.layout import Field, Layout
 from fedloom.transports.link import LinkClosed
 from fedloom.version import __version__
 
+NONE = Weighted(0.0, 0.0)
 WEIGHTS = [1_000_000, 1, 30, 1000, 7]
 KNOWN_UPDATES = f"""
 import fedloom, numpy as np, torch
@@ -185,7 +186,7 @@ def test_a_site_that_breaks_the_protocol_is_turned_away_and_the_run_goes_on(tmp_
     assert federation.clients() == [4, 3, 3] and "turned this site away" in str(joined[0].exception(30))
 
 
-@pytest.mark.parametrize("content", ["text", (1, 2, 3), ({"a": "b"}, Weighted(0.0, 0.0), Weighted(0.0, 0.0))])
+@pytest.mark.parametrize("content", ["text", (1, 2, 3), ({"a": "b"}, NONE, NONE), (10**400, NONE, NONE)])
 def test_a_plain_reply_that_cannot_be_summed_is_left_out(tmp_path, hook, content):
     federation = Federation(tmp_path, {"privacy.secure_aggregation": False})
     hook("east", protocol.Ask, 2, reply_with(lambda own: protocol.Reply(own.number, protocol.Plain(content, True))))

@@ -94,9 +94,9 @@ class Total:
 
 
 def is_summable(leaf: Any) -> bool:
-    values = leaf.values() if isinstance(leaf, Counter) else ()
-    is_known = isinstance(leaf, Tensor | np.ndarray | Counter | int | float | None)
-    return is_known and all(isinstance(value, int | float) for value in values)
+    if isinstance(leaf, Counter):
+        return all(isinstance(value, int | float) and is_summable(value) for value in leaf.values())
+    return abs(leaf) < 2**63 if isinstance(leaf, int) else isinstance(leaf, Tensor | np.ndarray | float | None)
 
 
 def add_up(messages: Iterable[Any]) -> Any:

@@ -20,6 +20,7 @@ from fedloom.deploy.protocol import (
 from fedloom.deploy.server.hub import Hub
 from fedloom.deploy.server.keys import Unwelcome
 from fedloom.deploy.server.seat import Seat
+from fedloom.errors import FedloomError
 from fedloom.transports.link import BadFrame, Link, LinkClosed
 from fedloom.version import __version__
 
@@ -63,6 +64,8 @@ class Door:
         except (Unwelcome, BadFrame) as refusal:
             log.warning(f"Refused a peer: {refusal}.")
             send(link, Refused(str(refusal)))
+        except FedloomError as error:  # the key folder's, and so not the peer's business
+            log.warning(f"Cannot let a site in: {error}")
         except LinkClosed:
             pass
         finally:
@@ -103,6 +106,8 @@ class Door:
             self._hub.unseat(seat, str(error), refuse=True)
         except LinkClosed as error:
             self._hub.unseat(seat, str(error), quietly=self.is_closing)
+        finally:
+            self._hub.unseat(seat, "the server could not take its message")
 
     def _hear(self, seat: Seat) -> None:
         """A function of its own, so that no reply outlives its use."""

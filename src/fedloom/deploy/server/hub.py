@@ -166,11 +166,13 @@ class Hub:
                 f"Run the same command to resume.{remedy}"
             )
 
-    def await_quorum(self) -> None:
-        if len(self.ready()) < self.quorum:
+    def await_quorum(self) -> set[str]:
+        """The sites that are ready, once they are enough."""
+        while len(ready := set(self.ready())) < self.quorum:
             self.pause(lambda: self._short_of_quorum(self.ready()), f"for {self.quorum} sites")
             # Whatever parted them, such as a broker's restart, may have parted the others too.
             self.wait(lambda: self.absences.keys() | self._busy(), _SETTLE_SECONDS, "for the others")
+        return ready
 
     def assemble(self, expected: Collection[str], grace: float) -> None:
         """Waits for the quorum, then for the expected for `grace` seconds, then for all to take in their briefings."""

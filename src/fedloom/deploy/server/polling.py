@@ -25,8 +25,7 @@ def take_poll(hub: Hub, poll: Poll, masked: bool, required: list[str] | None = N
     while True:
         if required and poll.can_wait:
             hub.pause(lambda: set(required or ()) - set(hub.ready()), _SAME_SITES, _REMEDY)  # noqa: B023
-        hub.await_quorum()
-        seats, ready = hub.seats(), set(hub.ready())
+        ready, seats = hub.await_quorum(), hub.seats()
         sites = [site for site in required or poll.sites if site in ready]
         if len(sites) < (len(required) if required else poll.fewest):
             if required and poll.can_wait:
@@ -54,7 +53,7 @@ def _plainly(hub: Hub, poll: Poll, nonce: str, sites: list[str], required: list[
         if fault := WRONG_SHAPE if poll.summed and not all(map(is_summable, leaves)) else poll.fault(reply.content):
             tally.left_out[site] = fault
             return None
-        form = repr(form_of(leaves, outline))
+        form = repr((form_of(leaves, outline), [getattr(leaf, "dtype", None) for leaf in leaves]))
         if poll.summed:
             total, members = sums.setdefault(form, (Total(), []))
             total.add_leaves(leaves, outline)

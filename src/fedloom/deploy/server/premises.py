@@ -66,16 +66,16 @@ def premises_of(loaded: LoadedJob) -> Premises:
     return Premises(loaded, parts, {name: source.table for name, source in sources.items()}, digests)
 
 
-def own_labelled(premises: Premises, data: Data) -> dict[str, Table]:
-    """`data` has the label and the task that the sites agreed on."""
-    tables = premises.tables
-    if premises.layout is None and data.task == "image-classification":  # formats name the label in their own ways
-        tables = {name: with_label_named(table, str(data.label)) for name, table in tables.items()}
+def own_labelled(premises: Premises, layout: Layout) -> dict[str, Table]:
+    tables, label = premises.tables, layout.label.name
+    data = premises.parts.job.data.model_copy(update={"task": layout.task, "label": label})
+    if layout.task == "image-classification":  # formats name the label in their own ways
+        tables = {name: _with_label(table, label, premises.parts.job.data.label) for name, table in tables.items()}
     return set_unlabelled_aside(data, tables, Options(data))
 
 
-def with_label_named(table: Table, label: str) -> Table:
-    return table if table.find(label) else table.replacing(label, table.column(roles.guess_label(table)))
+def _with_label(table: Table, label: str, declared: str | None) -> Table:
+    return table if table.find(label) else table.replacing(label, table.column(declared or roles.guess_label(table)))
 
 
 def _with_columns_of(data: Data, table: Table, keep_order: bool) -> Data:

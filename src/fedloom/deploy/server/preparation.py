@@ -48,8 +48,7 @@ class _Panel:
     def ask(self, name: str, *arguments: Any) -> Any:
         hub = self._hub
         while True:
-            hub.await_quorum()
-            sites = natural_order(hub.ready())
+            sites = natural_order(list(hub.await_quorum()))
             poll = Poll(lambda _: Statistic(name, arguments), sites, hub.quorum, "counting", _STATISTIC_BYTES, _fault)
             tally = take_poll(hub, poll, self._masked, self._sites)
             if tally.left_out or len(tally.replies) > 1:

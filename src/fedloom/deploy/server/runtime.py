@@ -59,19 +59,18 @@ class SiteRuntime:
         return self._host.learner
 
     def muster(self, drawn: list[int], rng: np.random.Generator) -> list[int]:
-        self._hub.await_quorum()
-        ready = set(self._hub.ready())
+        ready = self._hub.await_quorum()
         if newcomers := natural_order(list(ready - set(self._sites))):
             self._sites += newcomers
             self._on_newcomer()
         present = [client for client, site in enumerate(self._sites) if site in ready]
         cohort = sorted(set(drawn) & set(present))
         stand_ins = rng.permutation(sorted(set(present) - set(drawn))).tolist()
-        return sorted(cohort + stand_ins[: None if self._takes_all else len(drawn) - len(cohort)]) or drawn
+        return sorted(cohort + stand_ins[: None if self._takes_all else len(drawn) - len(cohort)])
 
     def run(self, call: Call, clients: list[int]) -> Answer:
         if self._masked and len(clients) < FEWEST_SITES:
-            if not self._plan.job.clients.dropout and call.turn == 1 and len(self._hub.ready()) >= FEWEST_SITES:
+            if not self._plan.job.clients.dropout and call.turn == 1:
                 raise FedloomError(
                     f"The algorithm sums over {len(clients)} clients, but secure aggregation needs {FEWEST_SITES}. "
                     "Set privacy.secure_aggregation = false."
@@ -116,10 +115,11 @@ class SiteRuntime:
             lambda _: Score(weights, split), sites, fewest, "scoring", _SPARE_BYTES, self._odd_sums, can_wait=False
         )
         replies = [own for own in take_poll(self._hub, poll, self._masked).replies if not self._odd_sums(own[2])]
-        if not replies or len(replies[0][1]) < fewest:
+        _, scorers, sums = max(replies, key=lambda own: len(own[1]), default=("", [], None))
+        if len(scorers) < fewest:
             log.warning(f"No {split} score: it needs {fewest} sites, each with {rows} held-out rows or more.")
             raise NothingToAverage
-        return replies[0][2]
+        return sums
 
     def _fault(self, envelope: Any) -> str | None:
         if not (type(envelope) is tuple and len(envelope) == 3 and all(map(_is_loss, envelope[1:]))):

@@ -170,7 +170,7 @@ class Serving:
         nobody = Population(np.empty(0, np.int64), np.zeros(count + 1, np.int64))
         division = premises.division or Division(data, clients, None, nobody, np.empty(0), None, None, None)
         division = dataclasses.replace(division, data=data, client_names=agreement.sites)
-        examples = encode_tables(task, own_labelled(premises, data))
+        examples = encode_tables(task, own_labelled(premises, agreement.layout))
         if defaults.stops_early(job) and "validation" not in agreement.rows | examples:
             raise JobError("stopping is judged on validation rows, but the sites hold too few. Raise their share.")
         dataset = Dataset(division, task, examples, premises.digests, agreement.rows)
