@@ -50,6 +50,8 @@ from fedloom.transports.address import Address
 _OWN_PROCESSES = 12  # beyond so many, and beyond the cores, sites share processes
 _MOST_SCORING_SITES = 50
 _WAIT_SECONDS = 120.0
+_SILENCE = 120.0  # on one machine a death is seen at once, while a heavy load can look like silence
+_ENROLLING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,8 @@ class _Stage:
         (folder / "site.key").unlink(missing_ok=True)
         sent, terms = SentLog(folder / "sent.jsonl"), invite.terms
         connection = Connection(invite.route, Membership(folder, invite), sent, _silently)
-        connection.persist(connection.enrol, _WAIT_SECONDS)
+        with _ENROLLING:
+            connection.persist(connection.enrol, _WAIT_SECONDS)
         own = {"runtime.workers": 1, "runtime.device": self.device}
         localise = partial(at_site, code=terms.code, files=self.code, own=own, given=self.given)
         work = Work(terms, Rows(self.tables[client], self.layout), localise, self.given, folder / "state")
@@ -96,6 +99,7 @@ def rehearse(loaded: LoadedJob, parts: Parts, given: Given, folder: RunFolder, n
     division, tables = divide(parts, given, lambda key, source: digests.update({key: source.digest()}))
     layout = layout_of(parts, division.data, tables["train"])
     job = parts.job.model_copy(update={"data": with_layout(division.data, layout), "clients": division.clients})
+    job = job.model_copy(update={"deploy": job.deploy.filled(silence=_SILENCE)})
     shares, own = _dealt(job, division, tables)
     premises = Premises(loaded, dataclasses.replace(parts, job=job), own, digests, layout, division)
     names = [f"site-{client}" for client in range(len(shares))]

@@ -1,7 +1,6 @@
 """Links over gRPC under mutual TLS: one long call for each site, which the site opens."""
 
 import os
-import queue
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -29,20 +28,13 @@ _OTHER_AUTHORITY = re.compile(r"CERTIFICATE_VERIFY_FAILED")
 
 
 class _GrpcLink(Link):
-    def __init__(self, silence: float) -> None:
+    def __init__(self) -> None:
         super().__init__(_CHUNK_BYTES)
-        self._pulse = silence / 4
         self.incoming: Iterator[bytes] = iter(())
         self.cancel: Callable[[], object] = lambda: None
 
     def outgoing(self) -> Iterator[bytes]:
-        while True:
-            try:
-                chunks = self._outbox.get(timeout=self._pulse)
-            except queue.Empty:  # it keeps proxies from closing an idle link, and gives TCP something to miss
-                chunks = iter([b""])
-            if chunks is None:
-                return
+        for chunks in iter(self._outbox.get, None):
             yield from chunks
 
     def close(self) -> None:
@@ -63,7 +55,7 @@ def listening(
     """Gives the port. `on_link` must return at once. A site that is silent for `silence` seconds is cut off."""
 
     def connected(incoming: Iterator[bytes], context: Any) -> Iterator[bytes]:
-        link = _GrpcLink(silence)
+        link = _GrpcLink()
         link.incoming, link.cancel, link.peer = incoming, context.cancel, context.auth_context()["x509_pem_cert"][0]
         if context.add_callback(link.finish):
             context.send_initial_metadata([("hosts", " and ".join(hosts))])
@@ -118,7 +110,7 @@ def _open(address: Address, credentials: Credentials, proxy: str | None, *extra:
     options += [("grpc.enable_retries", 0), ("grpc.service_config_disable_resolution", 1)]
     keys = grpc.ssl_channel_credentials(credentials.authority, credentials.key, credentials.certificate)
     channel = grpc.secure_channel(f"dns:///{address}", keys, options)
-    link = _GrpcLink(silence=4.0)
+    link = _GrpcLink()
     method: Any = channel.stream_stream(f"/{_SERVICE}/{_METHOD}")
     call = method(link.outgoing())
     link.incoming, link.cancel = call, channel.close

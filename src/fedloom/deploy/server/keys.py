@@ -2,6 +2,7 @@
 
 import re
 import secrets
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
@@ -58,6 +59,7 @@ class KeyFolder:
             path / "authority.key",
             path / "authority.pem",
         )
+        self._turn = threading.Lock()  # threads that all polled the file's lock would starve each other
         self._cached: tuple[object, Roster] | None = None
 
     def create_if_missing(self) -> None:
@@ -118,10 +120,10 @@ class KeyFolder:
 
     def enrol(self, shown: str, own: bytes) -> bytes:
         with self._changing() as roster:
-            name, _ = _identify(roster, shown, fingerprint(own))
-            if any(fingerprint(own) in (e.ticket, e.key if n != name else None) for n, e in roster.sites.items()):
+            name, _ = _identify(roster, shown, key := fingerprint(own))
+            if any(key in (e.ticket, e.key if n != name else None) for n, e in roster.sites.items()):
                 raise Unwelcome("its key is another site's. Give each site its own --out and --keys")
-            roster.sites[name].is_used, roster.sites[name].key = True, fingerprint(own)
+            roster.sites[name].is_used, roster.sites[name].key = True, key
         return self._certify(own, name)
 
     @contextmanager
@@ -141,16 +143,21 @@ class KeyFolder:
         except ValidationError:
             raise FedloomError(f"{self._roster} is damaged. Restore it, or invite all sites with new keys.") from None
 
-    def _locked(self) -> filelock.BaseFileLock:
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
         with writing(self.path):
             self.path.mkdir(0o700, parents=True, exist_ok=True)
-        return filelock.FileLock(self.path / "roster.lock", timeout=_LOCK_SECONDS, mode=0o600)
+        try:
+            with filelock.FileLock(self.path / "roster.lock", timeout=_LOCK_SECONDS, mode=0o600):
+                yield
+        except filelock.Timeout:
+            raise FedloomError(f"Another command has been changing {self._roster} for {_LOCK_SECONDS} s.") from None
 
     @contextmanager
     def _changing(self) -> Iterator[Roster]:
-        with self._locked():
+        with self._turn, self._locked():
             yield (roster := self._read())
-            write_secret(self._roster, roster.model_dump_json(indent=1).encode())
+            write_secret(self._roster, roster.model_dump_json().encode())
             self._cached = None
 
 

@@ -115,7 +115,7 @@ class SiteRuntime:
             lambda _: Score(weights, split), sites, fewest, "scoring", _SPARE_BYTES, self._odd_sums, can_wait=False
         )
         replies = [own for own in take_poll(self._hub, poll, self._masked).replies if not self._odd_sums(own[2])]
-        _, scorers, sums = max(replies, key=lambda own: len(own[1]), default=("", [], None))
+        _, scorers, sums = max(replies, key=lambda own: len(own[1]), default=("", [], {}))
         if len(scorers) < fewest:
             log.warning(f"No {split} score: it needs {fewest} sites, each with {rows} held-out rows or more.")
             raise NothingToAverage
