@@ -12,10 +12,14 @@ from support import blobs, metrics_of, patients, run, summary_of, write_images
 
 import fedloom
 from fedloom.deploy.invite import Invite
+from fedloom.deploy.server import organising
 from fedloom.deploy.server.keys import KeyFolder
 from fedloom.deploy.site import joining
 from fedloom.deploy.site.own_names import OwnNames
+from fedloom.deploy.site.results import Results
 from fedloom.errors import FedloomError
+from fedloom.job.loading import load_job
+from fedloom.workflows.partition import write_partition
 
 
 def weights_in(folder):
@@ -59,7 +63,7 @@ def test_a_sites_folder_is_a_run_folder_with_a_private_report(finished):
 
 def test_the_log_shows_that_nothing_left_unmasked(finished):
     lines = sent_by(finished[0].folder / "north")
-    kinds = {"Hello", "Enrol", "Join", "Briefed", "Ready", "Shared", "Masked", "Revealed"}
+    kinds = {"Hello", "Consent", "Enrol", "Join", "Briefed", "Ready", "Shared", "Masked", "Revealed"}
     assert {line["kind"] for line in lines} == kinds
     masked = {line["about"].split()[0] for line in lines if line["kind"] == "Masked"}
     assert masked == {"classes", "preprocessing", "round", "test"}
@@ -78,11 +82,11 @@ def test_a_finished_run_ends_at_once_and_more_rounds_continue_it(tmp_path):
     federation = Federation(tmp_path, {"algorithm": "scaffold"})
     first, _ = federation.run()
     assert federation.serve().result(30).summary == first
-    assert federation.join("north").result(30)["model_sha256"] == first["model_sha256"]
+    assert federation.join("north", wait=0).result(30)["model_sha256"] == first["model_sha256"]
     federation.write_job(federation.settings | {"rounds": 6})
-    served = federation.serve()
-    until(lambda: federation.server.heard("Going on") or federation.server.lines[-1].startswith("Waiting"))
     joined = [federation.join(site, confirm=pytest.fail) for site in THREE]
+    time.sleep(0.5)
+    served = federation.serve()
     assert [own.result(60)["rounds"] for own in joined] == [served.result(60).summary["rounds"]] * 3 == [6] * 3
     equals_the_simulation(federation)
     assert len(list((tmp_path / "north" / "private" / "clients").iterdir())) <= 2
@@ -228,8 +232,8 @@ def test_what_cannot_hold_is_refused_before_any_site_joins(tmp_path, settings, s
 
 
 def test_two_sites_can_choose_plain_updates(tmp_path, capsys):
-    federation = Federation(tmp_path, sites=THREE[:2])
-    server, _ = federation.run({"privacy.secure_aggregation": False})
+    federation = Federation(tmp_path, {"privacy.secure_aggregation": False}, THREE[:2])
+    server, _ = federation.run()
     assert not server["secure_aggregation"] and "SECURE AGGREGATION IS OFF" in capsys.readouterr().out
     assert server["test"] == pytest.approx(equals_the_simulation(federation)["test"], abs=1e-5)
 
@@ -240,7 +244,8 @@ def test_an_invite_survives_mail_and_damage_is_named(tmp_path):
     path.write_bytes(b"\xef\xbb\xbf" + text.replace("\n", " \r\n").encode())
     assert Invite.read(path).credentials.key == federation.invite_of("north").credentials.key
     token, mark = federation.invite_of("north").token, federation.invite_of("north").fingerprint
-    for damaged in (text[:700], text.replace(token, token[::-1]), text.replace(mark, mark[::-1]), "", "\0"):
+    edits = {token: token[::-1], mark: mark[::-1], '"north"': '"south"'}
+    for damaged in (text[:700], "", "\0", *(text.replace(old, new) for old, new in edits.items())):
         path.write_text(damaged)
         with pytest.raises(FedloomError, match="damaged or is no invite"):
             Invite.read(path)
@@ -278,6 +283,7 @@ def test_a_site_may_come_late_even_with_a_late_invite(tmp_path):
 
     federation.server.on_round = between_rounds
     server, _ = federation.run()
+    assert server["sites"] == {"east": 5, "north": 5, "south": 5, "aachen": 3}
     assert federation.clients() == [3, 3, 4, 4, 4] and late[0].result(30)["model_sha256"] == server["model_sha256"]
 
 
@@ -295,3 +301,55 @@ def test_rehearsing_refuses_what_deploying_would():
         run({"runtime.name": "grpc", "clients.count": 2}, train=blobs())
     with pytest.raises(FedloomError, match=r"runtime\.broker"):
         run({"runtime.name": "mqtt"}, train=blobs())
+
+
+def test_every_job_file_that_fedloom_writes_is_deployed_securely(tmp_path):
+    federation = Federation(tmp_path, {"rounds": 1})
+    run(job=federation.job, out=tmp_path / "simulated")
+    write_partition(federation.job, {}, tmp_path / "parts")
+    secure = {"privacy.secure_aggregation": True, "runtime.workers": 1}
+    fedloom.compare(federation.job, out=tmp_path / "compared", overrides=secure, progress=False)
+    written = [
+        tmp_path / "simulated/job.toml",
+        tmp_path / "parts/job.toml",
+        *tmp_path.glob("compared/**/fedavg/*/job.toml"),
+    ]
+    for job in written:
+        (invite,) = organising.invite(load_job(job, {}), ["one"], "localhost", None, tmp_path / "other", 1).values()
+        assert invite.terms.job["privacy"] == {"secure_aggregation": True}
+    assert len(written) == 3
+
+
+def test_a_later_invite_leads_where_the_earlier_ones_do(tmp_path):
+    federation = Federation(tmp_path)
+    for host in (None, "127.0.0.1"):
+        organising.invite(load_job(federation.job, {}), ["late"], host, None, federation.keys, 1)
+        assert federation.invite_of("late").route == federation.invite_of("north").route
+
+
+def test_spellings_of_a_label_merge_and_a_site_is_warned_of_its_odd_columns(tmp_path, caplog, capsys):
+    (tmp_path / "exports").mkdir()
+    for number, site in enumerate(THREE):
+        frame = patients(seed=number).replace({"smoker": {True: "often", False: "never"}})
+        if site == "east":
+            frame = frame.replace({"sick": "Sick", "well": "Well", "often": "o", "never": "n"}).eval(
+                "weight = weight / 99"
+            )
+        frame.to_csv(tmp_path / "exports" / f"{site}.csv", index=False)
+    federation = Federation(tmp_path)
+    federation.run({"train.lr": 0.05})
+    assert federation.server.heard("Classes: sick, well") and federation.server.heard("smoker: n, never, o, often")
+    assert "this site has n, o, but other sites never, often" in caplog.text
+    assert caplog.text.count("Check its unit") == caplog.text.count("Column 'weight' is about 0.") == 1
+    assert "train.lr = 0.05    <- CHANGED: your invite had 0.1" in capsys.readouterr().out
+
+
+def test_an_interrupted_comparison_is_made_up_for_with_the_same_rows_only(tmp_path, monkeypatch):
+    federation = Federation(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(Results, "add_alone", lambda *_: None)
+        _, sites = federation.run()
+    with pytest.raises(FedloomError, match="not the rows"):
+        federation.join("north", wait=0, data=[str(federation.rows("south"))]).result(30)
+    again = federation.join("north", wait=0).result(30)
+    assert "alone" not in sites["north"] and again["alone"] and again["test"] == sites["north"]["test"]

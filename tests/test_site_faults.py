@@ -121,6 +121,16 @@ def test_below_three_sites_the_run_pauses_until_the_third_returns(tmp_path, hook
     equals_the_simulation(federation)
 
 
+def test_a_round_whose_sites_are_gone_is_run_with_others(tmp_path, hook):
+    federation = Federation(tmp_path, {"clients.per_round": 3, "deploy.grace": 1}, FOUR)
+    for site in FOUR:
+        hook(site, protocol.Ask, 2, lambda *own, site=site: first.setdefault("gone", site) == site and crash(*own))
+    first, joined = {}, [federation.join(site) for site in FOUR]
+    summary = federation.serve().result(60).summary
+    assert federation.clients() == [3, 3, 3] and summary["sites"][first["gone"]] <= 1
+    assert sum(isinstance(own.exception(30), Crash) for own in joined) == 1
+
+
 def test_a_round_that_was_unmasked_is_never_replayed_without_a_site(tmp_path, monkeypatch):
     federation = Federation(tmp_path, {"deploy.grace": 1, "eval_every": 0}, FOUR)
     usual = Rounds._score
@@ -228,14 +238,14 @@ def test_a_revoked_site_is_put_out_of_a_running_job_and_stays_out(tmp_path):
     def between_rounds(line):
         if line["round"] == 2:
             KeyFolder(federation.keys).revoke(["west"])
-            with pytest.raises(FedloomError, match="west has been revoked"):
+            with pytest.raises(FedloomError, match="it has been revoked"):
                 shutil.copytree(tmp_path / "west", tmp_path / "copy")
                 federation.join("west", out="copy").result(30)
 
     federation.server.on_round = between_rounds
     served, joined = federation.serve(), [federation.join(site) for site in FOUR]
     served.result(60)
-    assert federation.clients() == [4, 4, 3, 3] and "west has been revoked" in str(joined[3].exception(30))
+    assert federation.clients() == [4, 4, 3, 3] and "it has been revoked" in str(joined[3].exception(30))
 
 
 def answer_to(federation, credentials, *messages):

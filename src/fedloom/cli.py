@@ -82,7 +82,7 @@ def invite(
     sites: Sites,
     keys: Keys,
     host: Annotated[str | None, typer.Option(help="The name or address that sites dial.")] = None,
-    port: Annotated[int | None, typer.Option(min=1, max=65535, help="Default: 8443.")] = None,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="Default: as before, or 8443.")] = None,
     days: Annotated[float, typer.Option(metavar="N", help="How long the invites can be used.")] = 7,
     overrides: Overrides = None,
 ) -> None:
@@ -141,8 +141,10 @@ def join(
     keys: Annotated[Path | None, typer.Option(metavar="DIR", help="Holds this site's key. Default: in --out.")] = None,
     server: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Dial this, not the invite's.")] = None,
     proxy: Annotated[str | None, typer.Option(metavar="URL", help="Default: HTTPS_PROXY.")] = None,
-    wait: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="For the server's first answer.")] = 300,
-    overrides: Overrides = None,
+    wait: Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="For the server. Default: 300.")] = None,
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="As in data.sheet=2023.")
+    ] = None,
 ) -> None:
     """Take part with this site's rows, after seeing what will leave it. The same command again rejoins."""
     with missing_extra("deploy", "Joining"):

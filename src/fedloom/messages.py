@@ -84,6 +84,10 @@ class NothingToAverage(Exception):
     """No usable reply arrived. The round then leaves the state as it was."""
 
 
+class CohortLost(NothingToAverage):
+    """The round's sites went away before anything was summed. The round starts again with those that are there."""
+
+
 class Weighted(Record):
     """A value with a weight. Sums of these give the weighted mean."""
 

@@ -98,8 +98,10 @@ class Display:
         now = time.perf_counter()
         if self._bar.disable and now - self._logged >= _LOG_SECONDS:
             left = (now - self._began) / (line["round"] - self._first) * (self._rounds - line["round"])
-            text += f", {line['clients']} of {len(sites)} sites" if (sites := self._bar.statuses()) else ""
-            self._console.print(f"round {line['round']}/{self._rounds}, {left:.0f} s left, {text}")
+            sites = f"{line['clients']} of {len(statuses)} sites" if (statuses := self._bar.statuses()) else ""
+            self._console.print(
+                ", ".join(filter(None, [f"round {line['round']}/{self._rounds}, {left:.0f} s left", text, sites]))
+            )
             self._logged = now
 
 

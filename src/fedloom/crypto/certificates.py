@@ -36,6 +36,10 @@ def certified_key(certificate: bytes) -> bytes:
     return _public_text(key)
 
 
+def issued_to(certificate: bytes) -> str:
+    return str(next(iter(x509.load_pem_x509_certificate(certificate).subject)).value)
+
+
 def fingerprint(public: bytes) -> str:
     """Of a public key."""
     encoded = _public(public).public_bytes(serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo)
@@ -82,7 +86,7 @@ def _signed(draft: x509.CertificateBuilder, key: ec.EllipticCurvePrivateKey) -> 
 
 
 def _name(text: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text.encode()[:64].decode(errors="ignore"))])
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
 
 
 def _private(key: bytes) -> ec.EllipticCurvePrivateKey:

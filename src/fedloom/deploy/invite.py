@@ -1,5 +1,6 @@
 """The invite: a TOML file that can travel by e-mail. It holds no lasting key."""
 
+import re
 import tomllib
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -81,6 +82,8 @@ class Invite:
             raise ValueError("its fingerprint is not its authority's")
         if certificates.certified_key(invite.ticket) != certificates.public_key(invite.credentials.key):
             raise ValueError("its token is not its ticket's")
+        if certificates.issued_to(invite.ticket) != invite.site:
+            raise ValueError("its site is not its ticket's")
         return invite
 
     @classmethod
@@ -92,9 +95,8 @@ class Invite:
                 raise ValueError("it is far too large")
             return cls.parse(path.read_text(encoding="utf-8-sig"))
         except (ValueError, FedloomError, RecursionError) as error:
-            raise FedloomError(
-                f"{path} is damaged or is no invite ({str(error)[:120].rstrip('.')}). Ask for it as an attachment."
-            ) from None
+            reason = re.split(r"\.(?: |$)", str(error))[0][:120]
+            raise FedloomError(f"{path} is damaged or is no invite ({reason}). Ask for it as an attachment.") from None
 
 
 def fingerprint_of(authority: bytes) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
@@ -154,6 +155,11 @@ def stored_progress(plan: Plan, folder: RunFolder) -> Progress | None:
     return progress
 
 
+def _attendance(plan: Plan, progress: Progress) -> dict[str, int]:
+    counts = progress.attendance or Counter()
+    return {name: counts[client] for client, name in enumerate(plan.dataset.division.client_names or [])}
+
+
 def _finish(plan: Plan, job: dict[str, Any], outcome: Outcome, folder: RunFolder, processes: int) -> Finished:
     work, division, progress, kept = plan.work, plan.dataset.division, outcome.progress, outcome.kept
     Network(work.module).allocate().load((kept or progress.state).weights)
@@ -189,6 +195,7 @@ def _finish(plan: Plan, job: dict[str, Any], outcome: Outcome, folder: RunFolder
             "clients_in_a_step": work.group_size,
         },
         "secure_aggregation": bool(plan.job.runtime.has_sites and plan.job.privacy.secure_aggregation),
+        **({"sites": _attendance(plan, progress)} if plan.job.runtime.has_sites else {}),
         "warnings": list(progress.warnings),
         "details": details,
         "fedloom": __version__,

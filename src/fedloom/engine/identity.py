@@ -54,7 +54,8 @@ def difference(stored: dict[str, Any], current: dict[str, Any], job: dict[str, A
         source = named.get(key) or named.get(f"{key}.name") or ""
         names = ", ".join(source) if isinstance(source, list) else source
         return f"{key}{f' ({names})' if names else ''} has changed since the checkpoint"
-    for key in stored["settings"] | current["settings"]:
+    # The algorithm last, since its default follows from other keys.
+    for key in sorted(stored["settings"] | current["settings"], key=lambda key: key.startswith("algorithm.")):
         old, new = stored["settings"].get(key), current["settings"].get(key)
         if old != new:
             return f"it holds another job: {key} was {_shown(old)} and is now {_shown(new)}"

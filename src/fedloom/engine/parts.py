@@ -51,7 +51,8 @@ class Parts:
 def choose_parts(loaded: LoadedJob, given: Given) -> Parts:
     job = loaded.job.filled(algorithm=defaults.algorithm(loaded.job) if given.algorithm is None else Part(name=""))
     runtime = job.runtime.filled(name="local")
-    privacy = job.privacy.filled(secure_aggregation=runtime.has_sites)
+    # A simulation leaves it unset: the job file that it writes may be deployed, and must not switch masking off.
+    privacy = job.privacy.filled(secure_aggregation=runtime.has_sites or None)
     job = job.model_copy(update={"runtime": runtime, "privacy": privacy})
     assert job.algorithm
     code: dict[str, str] = {}

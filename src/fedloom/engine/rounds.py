@@ -15,7 +15,7 @@ from fedloom.engine.health import Health
 from fedloom.engine.server import RoundServer
 from fedloom.engine.stopping import Best
 from fedloom.errors import DivergedError, FedloomError, blaming_user_code
-from fedloom.messages import NothingToAverage, Record
+from fedloom.messages import CohortLost, NothingToAverage, Record
 from fedloom.runs.folder import RunFolder
 from fedloom.runtimes.calls import Runtime
 from fedloom.tasks.task import ClientScores
@@ -41,6 +41,7 @@ class Progress(Record):
     warnings: tuple[str, ...] = ()
     metrics_bytes: int = 0
     seconds: float = 0.0
+    attendance: Counter[int] | None = None  # between sites: the rounds in which each was summed
 
 
 class Outcome(Record):
@@ -98,16 +99,7 @@ class Rounds:
 
     def _train(self, mark: float) -> dict[str, Any]:
         before = self._progress
-        server = self._server(before.round + 1)
-        server.muster()
-        if self._plan.work.execution.user_code:
-            seed_globals(int(server.rng.integers(2**63)), self._plan.work.execution.device)
-        try:
-            with blaming_user_code(passing=NothingToAverage):
-                state = self._algorithm.round(before.state, server)
-            versions = (before.versions or {}) | server.new_versions if server.new_versions else before.versions
-        except NothingToAverage:
-            state, versions = before.state, before.versions
+        server, state, versions = self._attempt()
         if not isinstance(state, State):
             raise FedloomError(f"The algorithm's round() returned {type(state).__name__}. Return a fedloom.State.")
         accounts = server.accounts
@@ -115,6 +107,10 @@ class Rounds:
         self._progress = before.replace(
             round=server.round, state=state, calls=server.calls, versions=versions, health=health
         )
+        if self._job.runtime.has_sites:
+            self._progress = self._progress.replace(
+                attendance=Counter(accounts.used) + (before.attendance or Counter())
+            )
         for reason, count in Counter(accounts.left_out.values()).items():
             client = min(client for client, own in accounts.left_out.items() if own == reason)
             others = f", and so were {count - 1} more" if count > 1 else ""
@@ -140,6 +136,27 @@ class Rounds:
             "left_out": len(accounts.left_out),
         }
         return line | ({"train_loss": losses[0]} if (losses := accounts.mean_losses()) else {})
+
+    def _attempt(self) -> tuple[RoundServer, Any, dict[int, int] | None]:
+        """The next round's server, and the state and versions that it leaves."""
+        before = self._progress
+        while True:
+            server = self._server(before.round + 1)
+            server.muster()
+            if self._plan.work.execution.user_code:
+                seed_globals(int(server.rng.integers(2**63)), self._plan.work.execution.device)
+            try:
+                with blaming_user_code(passing=NothingToAverage):
+                    state = self._algorithm.round(before.state, server)
+            except CohortLost:
+                continue
+            except NothingToAverage:
+                return server, before.state, before.versions
+            return (
+                server,
+                state,
+                (before.versions or {}) | server.new_versions if server.new_versions else before.versions,
+            )
 
     def _score(self, line: dict[str, Any]) -> None:
         number, every, began = self._progress.round, self._job.eval_every, time.perf_counter()

@@ -170,7 +170,7 @@ def _classes(data: Data, table: Table, by_value: bool) -> Classes:
     assert data.label
     text, names = table.text(data.label), declared_classes(data)
     if names is None:
-        names = text.names if text.declared else distinct_classes(text.counts(), table.name)
+        names = text.names if text.declared else list(distinct_classes(text.counts()))
         if by_value and all(name.isdecimal() for name in names) and int(names[-1]) < MOST_CLASSES:
             names = [str(value) for value in range(int(names[-1]) + 1)]
     return checked_classes(data.label, names, table.name)

@@ -1,7 +1,8 @@
 """From a layout and a survey to a task. A simulation and real sites take the same steps."""
 
 import logging
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Mapping
 
 from fedloom.data.images import pixels
 from fedloom.data.limits import MOST_CLASSES
@@ -51,17 +52,16 @@ def declared_classes(data: Data) -> list[str] | None:
     return names
 
 
-def distinct_classes(labels: Iterable[str], source: str) -> list[str]:
-    """In their natural order. Single letters aside, two spellings of a label are one class."""
+def distinct_classes(counts: Mapping[str, int]) -> dict[str, int]:
+    """Each class with its count, in natural order. Single letters aside, the commonest spelling stands for all."""
     spellings: dict[str, str] = {}
-    names = []
-    for name in natural_order(list(labels)):
+    merged = Counter[str]()
+    for name in sorted(natural_order(list(counts)), key=lambda name: -counts[name]):
         first = spellings.setdefault(loosely(name), name)
-        if first != name and max(len(name), len(first)) > 2:
-            log.warning(f"{source}: the labels {first!r} and {name!r} are taken as one class.")
-        else:
-            names.append(name)
-    return names
+        if is_same := first != name and max(len(name), len(first)) > 2:
+            log.warning(f"The labels {first!r} and {name!r} are taken as one class.")
+        merged[first if is_same else name] += counts[name]
+    return {name: merged[name] for name in natural_order(list(merged))}
 
 
 def checked_classes(label: str, names: list[str], source: str) -> Classes:

@@ -24,6 +24,7 @@ _MOST_LINKS = 10_000
 _DIAL_SECONDS = 10.0
 _SITE_SILENCE = 20.0
 _NAME_MISMATCH = re.compile(r"(?i)hostname verification|not in peer certificate")
+_STATUS_PREFIX = re.compile(r".*last error: [A-Z_]+: (ipv[46]:\S+: )?(Failed to connect to remote host: )?")
 _OTHER_AUTHORITY = re.compile(r"CERTIFICATE_VERIFY_FAILED")
 
 
@@ -124,7 +125,7 @@ def _open(address: Address, credentials: Credentials, proxy: str | None, *extra:
         call.cancel()
         reason = "no answer" if call.code() == grpc.StatusCode.CANCELLED else call.details()
         link.close()
-        raise LinkClosed(reason.rpartition("last error: ")[2])
+        raise LinkClosed(_STATUS_PREFIX.sub("", reason))
     return link, greeting["hosts"]
 
 

@@ -71,10 +71,10 @@ class _Subscription:
                 "Name its authority's certificate in the environment variable SSL_CERT_FILE."
             ) from None
         except OSError as error:
-            raise LinkClosed(f"the broker at {address} cannot be reached: {error.strerror or error}") from None
+            raise LinkClosed(str(error.strerror or error)) from None
         self._client.loop_start()
         if not self._answered.wait(_DIAL_SECONDS):
-            raise LinkClosed(f"the broker at {address} does not answer; check runtime.broker_tls")
+            raise LinkClosed("no answer; check runtime.broker_tls")
         if self._refusal:
             raise FedloomError(
                 f"The broker at {address} refuses: {self._refusal}. "
@@ -138,7 +138,9 @@ def listening(
         try:
             subscription.open()
         except LinkClosed as error:
-            raise FedloomError(f"Cannot serve: {error}. Start the broker, or correct runtime.broker.") from None
+            raise FedloomError(
+                f"Cannot reach the broker at {broker.address} ({error}). Start it, or correct runtime.broker."
+            ) from None
         try:
             yield
         finally:
@@ -165,7 +167,7 @@ def dial(broker: Broker, credentials: Credentials) -> Link:
         link.subscription.open()
         link.advance()
         if not link.opened.wait(_DIAL_SECONDS):
-            raise LinkClosed(link.ended or f"no server with the invite's keys answers through {broker.address}")
+            raise LinkClosed(link.ended or "no server with the invite's keys is behind it")
     except BaseException:
         link.close()
         raise

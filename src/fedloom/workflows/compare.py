@@ -81,7 +81,7 @@ class _Runner:
         self._common.setdefault("data.split_seed", job.seed if job.data.split_seed is None else job.data.split_seed)
         if job.runtime.name not in (None, "local", "ray") or job.privacy.secure_aggregation:
             log.warning("A comparison is simulated here, without masking. Its models are the same within rounding.")
-            self._common |= {"privacy.secure_aggregation": False} | {
+            self._common |= {"privacy.secure_aggregation": None} | {
                 "runtime.name": "ray" if job.runtime.name == "ray" else "local"
             }
         self._check(job)

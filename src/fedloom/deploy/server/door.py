@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 
-from fedloom.crypto.certificates import certified_key, fingerprint
+from fedloom.crypto.certificates import certified_key, fingerprint, issued_to
 from fedloom.deploy.protocol import (
     Enrol,
     Enrolled,
@@ -31,7 +31,7 @@ _HELLO_BYTES = 4096
 _PARTING_SECONDS = 3.0
 _CAUSES = {
     "columns": "its columns do not fit",
-    "labels": "its labels do not fit; a class with fewer than ten rows must be listed in data.classes",
+    "labels": "its labels do not fit: it spells them otherwise, or has a rare class that data.classes must list",
     "model": "its model or code is not the server's",
     "refusal": "it refused a request",
     "failure": "it failed, and its operator has the details",
@@ -62,7 +62,7 @@ class Door:
             if seat:
                 self._listen(seat)
         except (Unwelcome, BadFrame) as refusal:
-            log.warning(f"Refused a peer: {refusal}.")
+            log.warning(f"Refused {printable(issued_to(link.peer))}: {refusal}.")
             send(link, Refused(str(refusal)))
         except FedloomError as error:  # the key folder's, and so not the peer's business
             log.warning(f"Cannot let a site in: {error}")

@@ -48,7 +48,7 @@ class Hub:
     def seat(self, seat: Seat) -> None:
         with self._changed:
             if earlier := self._seats.get(seat.name):
-                self.unseat(earlier, "another process has joined with its key", refuse=True)
+                self.unseat(earlier, "a newer connection with its key has taken its place", refuse=True)
             self.say(f"{seat.name} {'is back' if self.absences.pop(seat.name, None) else 'has joined'}.")
             self._seats[seat.name] = seat
             if self.dismissal:
@@ -159,7 +159,7 @@ class Hub:
     def pause(self, lacking: Callable[[], Collection[str]], purpose: str, remedy: str = "") -> None:
         """Waits for sites that the run cannot do without."""
         if missing := lacking():
-            self.say(f"Waiting {purpose}, for up to {self.deploy.wait:,.0f} s: {self.described(missing)}.")
+            self.say(f"Waiting {purpose}, for up to {self.deploy.wait:,.0f} s: {self.described(missing)}.{remedy}")
         if not self.wait(lacking, self.deploy.wait, purpose, paused=True):
             raise MissingSites(
                 f"Waited {self.deploy.wait:,.0f} s (deploy.wait) {purpose}. Missing: {self.described(lacking())}. "

@@ -64,11 +64,15 @@ class KeyFolder:
 
     def create_if_missing(self) -> None:
         with self._locked():
-            if not self._roster.exists():
+            if not self.exists:
                 if not self._certificate.exists():
                     write_secret(self._key, key := certificates.new_key())
                     write_secret(self._certificate, certificates.new_authority(key))
                 write_secret(self._roster, Roster(broker_secret=secrets.token_hex(16)).model_dump_json().encode())
+
+    @property
+    def exists(self) -> bool:
+        return self._roster.is_file()
 
     @property
     def authority(self) -> bytes:
@@ -76,7 +80,7 @@ class KeyFolder:
 
     def roster(self) -> Roster:
         """As it is now: another command may change it while the server runs."""
-        if not self._roster.is_file():
+        if not self.exists:
             raise FedloomError(f"{self.path} holds no keys. Run fedloom invite first, or correct --keys.")
         stat = self._roster.stat()
         stamp, cached = (stat.st_ino, stat.st_mtime_ns, stat.st_size), self._cached
@@ -164,7 +168,7 @@ class KeyFolder:
 def check_names(names: Sequence[str], known: Sequence[str] = ()) -> None:
     spellings = {name.casefold(): name for name in known}
     for place, name in enumerate(names):
-        if not re.fullmatch(SITE_NAME, name):
+        if not re.fullmatch(SITE_NAME, name) or len(name.encode()) > 64:  # the most that a certificate holds
             raise FedloomError(
                 f"{name!r} cannot name a site. Use up to 60 letters, digits, dots, dashes or underscores."
             )
@@ -177,7 +181,7 @@ def _identify(roster: Roster, shown: str, own: str) -> tuple[str, bool]:
         if shown not in (entry.key, entry.ticket):
             continue
         if entry.is_revoked:
-            raise Unwelcome(f"{name} has been revoked")
+            raise Unwelcome("it has been revoked")
         if shown == entry.key:
             return name, False
         if entry.is_used and own != entry.key:

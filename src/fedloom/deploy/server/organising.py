@@ -10,7 +10,7 @@ from fedloom.aggregation.rules import FEWEST_SITES
 from fedloom.deploy.invite import Invite, fingerprint_of
 from fedloom.deploy.route import GRPC_PORT, Route
 from fedloom.deploy.secret_files import write_secret
-from fedloom.deploy.server.keys import KeyFolder, check_names
+from fedloom.deploy.server.keys import KeyFolder, Roster, check_names
 from fedloom.deploy.server.premises import premises_of
 from fedloom.deploy.server.serving import Serving
 from fedloom.engine.execute import Finished, check_start
@@ -34,7 +34,10 @@ def invite(
     check_names(names)
     if not 0 < days <= 3650:
         raise FedloomError("--days should be above 0, and at most 3650.")
-    address = _address(runtime, host, port)
+    known = keys.roster() if keys.exists else None
+    address = _address(runtime, host, port, known)
+    if known and known.sites and known.port != address.port:
+        log.warning(f"The port changes from {known.port} to {address.port}. Sites with earlier invites need --server.")
     keys.create_if_missing()
     route = (
         Route(address, keys.roster().broker_secret, runtime.broker_tls) if runtime.name == "mqtt" else Route(address)
@@ -47,9 +50,8 @@ def invite(
     if terms.is_secure and len({*keys.roster().welcome(), *names}) < FEWEST_SITES:
         log.warning(
             f"Secure aggregation needs {FEWEST_SITES} sites. Before you serve, invite more, "
-            "or set privacy.secure_aggregation = false."
+            "or set privacy.secure_aggregation = false and invite these again."
         )
-        terms = terms.replace(job=terms.job | {"privacy": {}})  # such an invite cannot promise it
     invites = keys.invite(names, route, None if route.secret else address.host, timedelta(days), terms)
     files = {folder / f"{own.site}.invite": own for own in invites}
     for path, own in files.items():
@@ -80,14 +82,17 @@ def serve(loaded: LoadedJob, key_folder: Path, out: Path, listen: str | None, na
                 return serving.run()
 
 
-def _address(runtime: Runtime, host: str | None, port: int | None) -> Address:
-    if runtime.name == "mqtt" and runtime.broker:
+def _address(runtime: Runtime, host: str | None, port: int | None, known: Roster | None) -> Address:
+    """Whatever is not given stays as in the earlier invites."""
+    is_mqtt, usual = runtime.name == "mqtt", GRPC_PORT
+    if is_mqtt and runtime.broker:
         return Route.to_broker(runtime.broker, runtime.broker_tls, "").address
+    if is_mqtt:
+        usual = Route.to_broker("localhost", runtime.broker_tls, "").address.port
+    if known and known.sites and bool(known.broker) == is_mqtt:
+        host, usual = host or known.broker or known.hosts[-1], known.port
     if not host:
-        raise FedloomError(
-            "--host is missing. Give the name or address by which sites reach the server, or the broker."
-        )
-    usual = Route.to_broker(host, runtime.broker_tls, "").address.port if runtime.name == "mqtt" else GRPC_PORT
+        raise FedloomError("--host is missing. Give the name or address by which sites reach the server.")
     address = Address.parse(host, usual)
     if address.host in ("0.0.0.0", "::"):
         raise FedloomError(f"--host {host} is no address that a site can dial. Give the server's public name.")

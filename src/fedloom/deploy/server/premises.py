@@ -47,6 +47,10 @@ def premises_of(loaded: LoadedJob) -> Premises:
             "data.imbalance and server.labels_per_class move rows, which only a simulation can do. Remove them; "
             "server.labeled names a file of the server's own."
         )
+    if not parts.job.privacy.secure_aggregation:
+        log.warning(
+            "The job switches secure aggregation off, so the server will see each site's update and statistics."
+        )
     data, paths = job.data, {"server": job.server.labeled}
     for split in ("test", "validation"):
         if (own := getattr(data, split)) and not any(map(_exists, own)):

@@ -6,7 +6,7 @@ from typing import Any
 
 from fedloom.aggregation.total import is_finite
 from fedloom.data.table import column_key, natural_order
-from fedloom.deploy.protocol import FEWEST_ROWS, Columns, Labels, Statistic
+from fedloom.deploy.protocol import FEWEST_ROWS, Columns, Labels, Statistic, printable
 from fedloom.deploy.server.hub import Hub
 from fedloom.deploy.server.polling import take_poll
 from fedloom.deploy.server.premises import Premises
@@ -17,11 +17,13 @@ from fedloom.errors import FedloomError
 from fedloom.job.settings import JobError
 from fedloom.messages import Record, flatten
 from fedloom.runtimes.calls import NOT_FINITE
+from fedloom.tasks.features import TableFeatures
 from fedloom.tasks.layout import Layout, agree
 from fedloom.tasks.learning import checked_classes, declared_classes, distinct_classes, learn_task
 from fedloom.tasks.statistics import COMMON, Survey, common_names
 
 _STATISTIC_BYTES = 1 << 30
+_MOST_LISTED = 20
 _SOURCE = "The sites' data"
 
 
@@ -43,21 +45,21 @@ class _Panel:
 
     def __init__(self, hub: Hub, masked: bool) -> None:
         self._hub, self._masked = hub, masked
-        self._sites: list[str] | None = None
+        self.sites: list[str] | None = None
 
     def ask(self, name: str, *arguments: Any) -> Any:
         hub = self._hub
         while True:
             sites = natural_order(list(hub.await_quorum()))
             poll = Poll(lambda _: Statistic(name, arguments), sites, hub.quorum, "counting", _STATISTIC_BYTES, _fault)
-            tally = take_poll(hub, poll, self._masked, self._sites)
+            tally = take_poll(hub, poll, self._masked, self.sites)
             if tally.left_out or len(tally.replies) > 1:
                 raise FedloomError(
                     f"Preprocessing failed: the statistics of {', '.join(tally.left_out or tally.sites)} are not "
                     "finite, or do not fit together. Have their rows checked with fedloom join --check."
                 )
             if tally.replies:
-                _, self._sites, total = tally.replies[0]
+                _, self.sites, total = tally.replies[0]
                 return total
 
 
@@ -81,6 +83,11 @@ def prepare(hub: Hub, premises: Premises, run: str, grace: float) -> Agreement:
         )
     target = checked_classes(layout.label.name, classes, _SOURCE) if classes else None
     task = learn_task(Survey(layout, panel.ask, FEWEST_ROWS), data, target, _SOURCE)
+    hub.say(f"Preprocessing is from {_listed(panel.sites or [])}.")
+    for category in task.features.categories if isinstance(task.features, TableFeatures) else ():
+        hub.say(f"Values of {printable(category.name)}: {_listed(category.names)}")
+    if classes:
+        hub.say(f"Classes: {_listed(classes)}")
     sites = hub.keys.roster().welcome()
     return Agreement(run, premises.terms, sites, len(sites), layout, classes, task.config(), rows)
 
@@ -119,14 +126,19 @@ def _outline(layout: Layout) -> tuple[Any, ...]:
 
 
 def _find_classes(hub: Hub, survey: Survey, panel: _Panel) -> list[str]:
-    counts = common_names(survey, "label")[survey.layout.label.name]
-    names = distinct_classes(counts, _SOURCE)
+    names = list(counts := distinct_classes(common_names(survey, "label")[survey.layout.label.name]))
     if len(names) < 2:
         raise JobError(f"fewer than two labels occur {COMMON} times at all sites together. List them in data.classes.")
-    hub.brief(Labels(names, [counts[name] for name in names]), "checking its labels")
+    hub.brief(Labels(names, list(counts.values())), "checking its labels")
     _gather(hub, (), 0)
     # A site whose labels did not fit has left, or has mapped them. Its spellings are no classes.
     return [name for name, is_held in zip(names, panel.ask("holds", names), strict=True) if is_held]
+
+
+def _listed(names: list[str]) -> str:
+    return printable(", ".join(names[:_MOST_LISTED])) + f" and {len(names) - _MOST_LISTED:,} more" * (
+        len(names) > _MOST_LISTED
+    )
 
 
 def _fault(content: Any) -> str | None:

@@ -18,7 +18,7 @@ from fedloom.deploy.server.polling import take_poll
 from fedloom.deploy.server.tally import Poll
 from fedloom.engine.assembly import Plan
 from fedloom.errors import FedloomError
-from fedloom.messages import NothingToAverage, Weighted, flatten, payload_bytes
+from fedloom.messages import CohortLost, NothingToAverage, Weighted, flatten, payload_bytes
 from fedloom.runtimes.calls import NOT_FINITE, WRONG_SHAPE, Answer, Call, Replies
 from fedloom.runtimes.client_state import StatesElsewhere
 from fedloom.runtimes.host import Host, fault_in, update_shapes
@@ -47,6 +47,7 @@ class SiteRuntime:
         )
         self._masked = bool(plan.job.privacy.secure_aggregation)
         self._shapes = update_shapes(Network(plan.work.module))
+        self._cohort: list[int] = []
         self.processes = len(sites)
 
     @cached_property
@@ -66,7 +67,8 @@ class SiteRuntime:
         present = [client for client, site in enumerate(self._sites) if site in ready]
         cohort = sorted(set(drawn) & set(present))
         stand_ins = rng.permutation(sorted(set(present) - set(drawn))).tolist()
-        return sorted(cohort + stand_ins[: None if self._takes_all else len(drawn) - len(cohort)])
+        self._cohort = sorted(cohort + stand_ins[: None if self._takes_all else len(drawn) - len(cohort)])
+        return self._cohort
 
     def run(self, call: Call, clients: list[int]) -> Answer:
         if self._masked and len(clients) < FEWEST_SITES:
@@ -98,6 +100,8 @@ class SiteRuntime:
         if self._masked and replies and (fault := self._fault(replies[0].content)):
             replies, left_out = [], left_out | dict.fromkeys(replies[0].clients, fault)
         if clients and not replies and not left_out:
+            if call.turn == 1 and clients == self._cohort:
+                raise CohortLost
             log.warning(f"Round {call.round} is skipped: too few of its sites replied.")
         heard = left_out.keys() | {client for own in replies for client in own.clients}
         wrote_state = [numbers[site] for site in tally.wrote_state]

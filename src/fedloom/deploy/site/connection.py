@@ -35,6 +35,10 @@ M = TypeVar("M", bound=Message)
 T = TypeVar("T")
 
 
+class NoServer(FedloomError):
+    pass
+
+
 class Connection:
     def __init__(self, route: Route, membership: Membership, sent: SentLog, say: Callable[[str], None]) -> None:
         self._route, self._membership, self._sent, self._say = route, membership, sent, say
@@ -62,12 +66,12 @@ class Connection:
             except LinkClosed as error:
                 waited, reason = time.monotonic() - began, printable(str(error)).rstrip(".")
                 if waited >= seconds or self._stopped.is_set():
-                    raise FedloomError(
+                    raise NoServer(
                         f"No server answered at {self._route} in {seconds:,.0f} s ({reason}). "
                         f"Run the same command to try again.{remedy}"
                     ) from None
                 if not reasons:
-                    self._say(f"Waiting for the server at {self._route}, for up to {seconds:,.0f} s ({reason}).")
+                    self._say(f"Waiting up to {seconds:,.0f} s for {self._route} ({reason}).")
                 reasons.add(reason)
                 longest = max(_USUAL_PAUSE, min(_LONGEST_PAUSE, waited / 60))
                 self._stopped.wait(min(longest, _SHORTEST_PAUSE + waited / 2))

@@ -13,16 +13,13 @@ from fedloom.storage import write_atomically
 from fedloom.tasks.layout import Layout
 
 _MOST_COLUMNS = 200
-_SECURE = """\
-What leaves this site, readable by the server:
-  - the names, kinds and units of those columns, and whether the site has rows to score
-  - when the site is connected and busy, and that it has failed, but not why
+_READABLE = """
+  - the names, kinds and units of those columns, which of them are empty, and whether the site has rows to score
+  - when the site is connected and busy; that it does not fit or has failed, without the details"""
+_SECURE = f"""What leaves this site, readable by the server:{_READABLE}
 What leaves it only masked, so that the server learns the sum over three sites or more:"""
-_PLAIN = """\
-SECURE AGGREGATION IS OFF. A model's change can reveal the rows that it was trained on.
-What leaves this site, all of it readable by the server:
-  - the names, kinds and units of those columns, and whether the site has rows to score
-  - when the site is connected and busy, and that it has failed, but not why"""
+_PLAIN = f"""SECURE AGGREGATION IS OFF. A model's change can reveal the rows that it was trained on.
+What leaves this site, all of it readable by the server:{_READABLE}"""
 _SUMS = """
   - the number of rows; totals and squared deviations of each column of numbers
   - counts of labels and categories by hash, and the names that occur ten times or more at all sites together
@@ -34,7 +31,12 @@ The server and every site get the model, and what is sent back in each round."""
 
 def disclosure(invite: Invite, terms: Terms, rows: Rows) -> str:
     layout = rows.layout
-    job = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in dotted(terms.job)]
+    invited, now = dict(dotted(invite.terms.job)), dict(dotted(terms.job))
+    job = [
+        f"{key} = {_shown(now.get(key))}"
+        + f"    <- CHANGED: your invite had {_shown(invited.get(key))}" * (invited.get(key) != now.get(key))
+        for key in now | invited
+    ]
     code = [f"runs your own copy of the code for {key}, SHA-256 {digest}" for key, digest in terms.code.items()]
     columns = ", ".join(field.name for field in layout.inputs[:_MOST_COLUMNS])
     columns += f" and {len(layout.inputs) - _MOST_COLUMNS:,} more" * (len(layout.inputs) > _MOST_COLUMNS)
@@ -48,6 +50,10 @@ def disclosure(invite: Invite, terms: Terms, rows: Rows) -> str:
         *textwrap.wrap(f"Columns used: {columns}", 118, subsequent_indent="  "),
     ]
     return "\n".join(map(printable, lines)) + "\n" + (_SECURE if terms.is_secure else _PLAIN) + _SUMS
+
+
+def _shown(value: object) -> str:
+    return "the default" if value is None else json.dumps(value, ensure_ascii=False)
 
 
 class Acceptance:

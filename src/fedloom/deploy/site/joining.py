@@ -1,5 +1,6 @@
 """`fedloom join`: from an invite to a finished run folder."""
 
+import contextlib
 import dataclasses
 import urllib.request
 from collections.abc import Callable, Mapping, Sequence
@@ -11,10 +12,11 @@ from typing import Any
 
 from fedloom.allocator import keeping_freed_memory
 from fedloom.deploy.invite import Invite
-from fedloom.deploy.protocol import Offer
+from fedloom.deploy.protocol import Columns, Final, Labels, Message, Offer, Setup
 from fedloom.deploy.route import Route
-from fedloom.deploy.site.connection import Connection
+from fedloom.deploy.site.connection import Connection, NoServer
 from fedloom.deploy.site.consent import Acceptance, disclosure
+from fedloom.deploy.site.enlistment import Enlistment
 from fedloom.deploy.site.ledger import Ledger
 from fedloom.deploy.site.membership import Membership
 from fedloom.deploy.site.own_names import OwnNames
@@ -34,6 +36,9 @@ from fedloom.runtimes.process import repeatable
 from fedloom.transports.address import Address
 from fedloom.transports.link import LinkClosed
 
+_FIRST_WAIT = 300.0
+_FINISHED_WAIT = 15.0  # long enough for a server that was started at the same moment
+
 
 @dataclass(frozen=True)
 class SiteOptions:
@@ -45,7 +50,7 @@ class SiteOptions:
     keys: Path | None = None
     server: str | None = None
     proxy: str | None = None
-    wait: float = 300.0
+    wait: float | None = None
 
     def localise(self, terms: Terms, values: Mapping[str, Any]) -> LoadedJob:
         for file in (file for file in self.code if not file.is_file()):
@@ -75,61 +80,124 @@ def join(
     folder.check()
     if (folder.private / "checkpoint").exists():
         raise FedloomError(f"{out} holds a run that is not a site's. Choose another --out.")
-    invite = dataclasses.replace(invite, route=_route(invite.route, options))
     with repeatable(), keeping_freed_memory(), folder.locked():
-        keys, sent = options.keys or folder.private, SentLog(out / "sent.jsonl")
-        membership, acceptance = Membership(keys, invite), Acceptance(folder.private)
-        if not membership.is_enrolled and invite.expires <= datetime.now(UTC):
-            raise FedloomError(f"The invite expired on {invite.expires:%Y-%m-%d %H:%M} UTC. Ask for a new one.")
-        connection = Connection(invite.route, membership, sent, narrator.say)
-        try:
-            offer = connection.offer()
-        except LinkClosed:
-            if folder.has_summary and membership.is_enrolled:
-                narrator.say("This site has finished, and no server offers more rounds.")
-                return folder.read_summary()
-            if not membership.is_enrolled:
-                options.rows(invite.terms)  # a mistake is told before the wait
-            offer = connection.persist(connection.offer, options.wait, " --wait sets how long.")
-        terms = offer.terms
-        _check_offer(offer, invite, folder, acceptance, is_asked=confirm is not None)
-        rows = options.rows(terms)
-        if not acceptance.covers(terms, rows.layout):
-            print(disclosure(invite, terms, rows), flush=True)
-            if confirm and not confirm():
-                raise FedloomError("Not joined; nothing about the rows was sent. To accept unasked, pass --yes.")
-            acceptance.store(terms, rows.layout)
-        if not membership.is_enrolled:
-            connection.persist(connection.enrol, options.wait)
-        work = Work(terms, rows, partial(options.localise, terms), Given(), folder.client_states)
-        results, runs = Results(invite.site, work, folder, sent), [offer.run]
-        responder = Responder(invite.site, work, Ledger(keys, terms.digest))
+        invite = dataclasses.replace(invite, route=_route(invite.route, options))
+        return _Site(invite, options, folder, narrator, confirm).join()
 
-        def on_offer(offer: Offer) -> None:
-            _check_offer(offer, invite, folder, acceptance, is_asked=True)
-            runs.append(offer.run)
 
-        participant = Participant(work, responder, connection, sent, narrator.say)
-        participant.run(offer.wait, on_offer, lambda final: results.store(final, runs[-1]))
-        results.add_alone(narrator)
+class _Site:
+    def __init__(
+        self,
+        invite: Invite,
+        options: SiteOptions,
+        folder: RunFolder,
+        narrator: Narrator,
+        confirm: Callable[[], bool] | None,
+    ) -> None:
+        self._invite, self._options, self._folder, self._narrator, self._confirm = (
+            invite,
+            options,
+            folder,
+            narrator,
+            confirm,
+        )
+        self._keys, self._sent = options.keys or folder.private, SentLog(folder.path / "sent.jsonl")
+        self._membership, self._acceptance = Membership(self._keys, invite), Acceptance(folder.private)
+        self._connection = Connection(invite.route, self._membership, self._sent, narrator.say)
+        self._enlisted = Enlistment.read(folder.private)
+        self._run = ""
+
+    def join(self) -> dict[str, Any]:
+        if (offer := self._first_offer()) is None:
+            return self._finish_without_server()
+        self._check_offer(offer, is_asked=self._confirm is not None)
+        terms, rows = offer.terms, self._rows(offer.terms)
+        self._get_consent(terms, rows)
+        if not self._membership.is_enrolled:
+            self._connection.persist(self._connection.enrol, self._options.wait or _FIRST_WAIT)
+        work, results = self._work(terms, rows)
+        briefings: dict[type, Any] = {}
+
+        def on_briefing(briefing: Message) -> None:
+            briefings[type(briefing)] = briefing
+            if isinstance(briefing, Setup):
+                settled = briefings[Columns], briefings[Labels], briefing
+                Enlistment(self._run, rows.digest, terms, settled).write(self._folder.private)
+            elif isinstance(briefing, Final):
+                results.store(briefings.pop(Final), self._run)
+
+        responder = Responder(self._invite.site, work, Ledger(self._keys, terms.digest))
+        participant = Participant(work, responder, self._connection, self._sent, self._narrator.say)
+        participant.run(offer.wait, self._check_offer, on_briefing)
+        results.add_alone(self._narrator)
         return results.summary
 
+    def _first_offer(self) -> Offer | None:
+        """None for a site that has finished, if no server offers more."""
+        invite, is_new, wait = self._invite, not self._membership.is_enrolled, self._options.wait
+        if is_new and invite.expires <= datetime.now(UTC):
+            raise FedloomError(f"The invite expired on {invite.expires:%Y-%m-%d %H:%M} UTC. Ask for a new one.")
+        with contextlib.suppress(LinkClosed):
+            return self._connection.offer()
+        if self._folder.has_summary and not is_new:
+            with contextlib.suppress(NoServer):
+                return self._connection.persist(self._connection.offer, _FINISHED_WAIT if wait is None else wait)
+            return None
+        if is_new:
+            self._options.rows(invite.terms)  # a mistake is told before the wait
+        return self._connection.persist(
+            self._connection.offer, _FIRST_WAIT if wait is None else wait, " --wait sets how long."
+        )
 
-def _check_offer(offer: Offer, invite: Invite, folder: RunFolder, acceptance: Acceptance, is_asked: bool) -> None:
-    if acceptance.was_secure and not offer.terms.is_secure:
-        raise FedloomError(
-            "This site joined under secure aggregation, but the server now asks for plain updates. They are refused. "
-            f"To accept that as a new job, choose another --out, and pass --keys {folder.private}."
-        )
-    if lookup(invite.terms.job, "privacy.secure_aggregation") and not offer.terms.is_secure and not is_asked:
-        raise FedloomError(
-            "The invite promises secure aggregation, but the server asks for plain updates. --yes does not accept "
-            "that. Ask for a new invite, or leave --yes out and read what would leave this site."
-        )
-    if folder.has_summary and folder.read_identity().get("run") != offer.run:
-        raise FedloomError(
-            f"{folder.path} holds the model of another run. Choose another --out, and pass --keys {folder.private}."
-        )
+    def _finish_without_server(self) -> dict[str, Any]:
+        self._narrator.say("This site has finished. To go on to more rounds, run this again once the server is up.")
+        summary, enlisted = self._folder.read_summary(), self._enlisted
+        if "alone" in summary or not summary["test"] or enlisted is None:
+            return summary
+        self._run = enlisted.run
+        work, results = self._work(enlisted.terms, self._rows(enlisted.terms))
+        for briefing in enlisted.briefings:
+            work.take(briefing)
+        results.add_alone(self._narrator)
+        return results.summary
+
+    def _rows(self, terms: Terms) -> FileRows:
+        rows = self._options.rows(terms)
+        if self._enlisted and self._enlisted.run == self._run and self._enlisted.rows != rows.digest:
+            raise FedloomError(
+                "These are not the rows, or the --column and --label, that this site has trained with in this run, so "
+                "its held-out rows would change. Use the same as before; or, to go on with these, choose another --out "
+                f"and pass --keys {self._keys}."
+            )
+        return rows
+
+    def _work(self, terms: Terms, rows: FileRows) -> tuple[Work, Results]:
+        work = Work(terms, rows, partial(self._options.localise, terms), Given(), self._folder.client_states)
+        return work, Results(self._invite.site, work, self._folder, self._sent)
+
+    def _get_consent(self, terms: Terms, rows: FileRows) -> None:
+        if not self._acceptance.covers(terms, rows.layout):
+            print(shown := disclosure(self._invite, terms, rows), flush=True)
+            if self._confirm and not self._confirm():
+                raise FedloomError("Not joined; nothing about the rows was sent. To accept unasked, pass --yes.")
+            self._sent.note_consent(shown, was_asked=self._confirm is not None)
+            self._acceptance.store(terms, rows.layout)
+
+    def _check_offer(self, offer: Offer, is_asked: bool = True) -> None:
+        anew = f"choose another --out, and pass --keys {self._keys}"
+        if self._acceptance.was_secure and not offer.terms.is_secure:
+            raise FedloomError(
+                "This site joined under secure aggregation, but the server now asks for plain updates. They are "
+                f"refused. To accept that as a new job, {anew}."
+            )
+        if self._invite.terms.is_secure and not offer.terms.is_secure and not is_asked:
+            raise FedloomError(
+                "The invite promises secure aggregation, but the server asks for plain updates. --yes does not accept "
+                "that. Ask for a new invite, or leave --yes out and read what would leave this site."
+            )
+        if self._folder.has_summary and self._folder.read_identity().get("run") != offer.run:
+            raise FedloomError(f"{self._folder.path} holds the model of another run. To join this one, {anew}.")
+        self._run = offer.run
 
 
 def _route(route: Route, options: SiteOptions) -> Route:

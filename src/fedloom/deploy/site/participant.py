@@ -21,7 +21,6 @@ from fedloom.deploy.protocol import (
     Offer,
     Reply,
     Request,
-    Setup,
     Share,
     Step,
     Unmask,
@@ -47,7 +46,9 @@ class Participant:
         self._told_at = -_NEWS_SECONDS
         self._is_done = False
 
-    def run(self, wait: float, on_offer: Callable[[Offer], None], on_final: Callable[[Final], None]) -> None:
+    def run(self, wait: float, on_offer: Callable[[Offer], None], on_briefing: Callable[[Message], None]) -> None:
+        """`on_briefing` is called once the site has taken one in, and must store the final model."""
+
         def check(offer: Offer) -> None:
             if self._work.terms.is_secure and not offer.terms.is_secure:
                 raise Overreach("plain updates, though this site joined under secure aggregation")
@@ -55,7 +56,7 @@ class Participant:
                 raise FedloomError("The server now runs another job. Run the same command again to see it.")
             on_offer(offer)
 
-        self._on_final = on_final
+        self._on_briefing = on_briefing
         with self._connection.requests(self._work.rows.layout, check, wait) as requests:
             while not self._is_done:
                 self._serve(*next(requests))
@@ -84,15 +85,9 @@ class Participant:
         if isinstance(body, Share | Input | Unmask):
             return self._responder.go_on(body)
         self._responder.forget()
-        takers: dict[type, Callable[[Any], None]] = {
-            Columns: self._work.take_columns,
-            Labels: self._work.take_labels,
-            Setup: self._work.take_setup,
-            Final: self._on_final,
-        }
-        if type(body) not in takers:
-            raise Overreach(type(body).__name__)
-        takers[type(body)](body)
+        if not isinstance(body, Final):
+            self._work.take(body)
+        self._on_briefing(body)
         self._is_done = isinstance(body, Final)
         return Briefed(self._work.can_score)
 

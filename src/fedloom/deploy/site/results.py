@@ -30,7 +30,7 @@ log = logging.getLogger("fedloom")
 class Results:
     def __init__(self, site: str, work: Work, folder: RunFolder, sent: SentLog) -> None:
         self._site, self._work, self._folder, self._sent = site, work, folder, sent
-        self.summary: dict[str, Any] = {}
+        self.summary = folder.read_summary() if folder.has_summary else {}
 
     def store(self, final: Final, run: str) -> None:
         """Everything but the comparison, which takes time, so that the server need not wait for it."""
@@ -40,12 +40,11 @@ class Results:
         Network(module := plan.work.module).allocate().load(final.weights)
         if (digest := tensors_digest(module.state_dict())) != final.summary.get("model_sha256"):
             raise OtherModel("The final model is not the one that the server has. Tell the organiser.")
-        self._job = plan.job.model_dump(exclude_none=True, exclude={"compare", "clients", "server", "deploy", "stop"})
         folder.begin({"run": run}, self._job, 0)
         for line in final.history:
             folder.append_metrics(line)
         export_model(folder.model, module, plan.work.task, plan.job.model, plan.job.data)
-        self.summary = final.summary | {
+        self.summary = {key: final.summary.get(key) for key in ("rounds", "seconds", "stopped", "parameters")} | {
             "site": self._site,
             "model_sha256": digest,
             "test": own.metrics if own else {},
@@ -80,9 +79,13 @@ class Results:
                     summary = conduct(alone, folder, observer, runtime_named("local", folder.private)).summary
             except DivergedError:
                 log.warning("Training alone diverged, so the report has nothing to compare with.")
-                return
+                summary = {"test": {}, "details": {}}
         self.summary |= {"alone": summary["test"], "alone_details": summary["details"] | {"clients": []}}
         self._write()
+
+    @property
+    def _job(self) -> dict[str, Any]:
+        return self._plan.job.model_dump(exclude_none=True, exclude={"compare", "clients", "server", "deploy", "stop"})
 
     @property
     def _plan(self) -> Plan:

@@ -1,5 +1,6 @@
 """A site's rows, and whether they fit the job."""
 
+import hashlib
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -64,7 +65,7 @@ class FileRows(Rows):
             self._data = roles.assign_roles(data, table, None, keep_order=parts.model is not None)
         except JobError as error:
             raise FedloomError(f"{error} {_MAP_COLUMN}") from None
-        self._read = {"train": table}
+        self._read, sources = {"train": table}, [source]
         if test:
             named = {
                 column_key(name)
@@ -74,12 +75,14 @@ class FileRows(Rows):
             held = self._load("--test", test, Options(self._declared, options.text_columns | named))
             for path in held.files & source.files:
                 raise FedloomError(f"{path} is in both --data and --test, so scores would mislead. Name them apart.")
+            sources.append(held)
             self._read["test"] = own.rename_columns(held.table)
         label = str(self._data.label)
         self._read = {name: own.rename_labels(rows, label, name == "train") for name, rows in self._read.items()}
         super().__init__({}, layout_of(parts, self._data, self._read["train"]))
         self._decoded: dict[str, Table] = {}
         self._agreed: Layout | None = None
+        self.digest = hashlib.sha256(repr([[source.digest() for source in sources], own]).encode()).hexdigest()
 
     def check(self) -> None:
         """All that can be checked without the other sites."""

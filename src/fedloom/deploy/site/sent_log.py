@@ -42,17 +42,18 @@ class SentLog:
     def send(self, link: Link, message: Message, about: str = "", encoded: codec.Pieces | None = None) -> None:
         """The only way in which a site sends anything."""
         pieces, body = encoded or codec.encode(message), message.body if isinstance(message, Reply) else message
-        line = {
-            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
-            "kind": type(body).__name__,
-            "meaning": _MEANINGS[type(body)],
-            "about": about,
-            "bytes": sum(map(len, pieces)),
-            "content": _outline(body, is_readable=isinstance(body, protocol.Plain)),
-        }
+        content = _outline(body, is_readable=isinstance(body, protocol.Plain))
+        self._write(type(body).__name__, _MEANINGS[type(body)], about, sum(map(len, pieces)), content)
+        link.send(pieces)
+
+    def note_consent(self, shown: str, was_asked: bool) -> None:
+        self._write("Consent", "nothing is sent", "at the prompt" if was_asked else "with --yes", 0, shown)
+
+    def _write(self, kind: str, meaning: str, about: str, size: int, content: Any) -> None:
+        now = datetime.now(UTC).isoformat(timespec="milliseconds")
+        line = {"time": now, "kind": kind, "meaning": meaning, "about": about, "bytes": size, "content": content}
         with self._lock, writing(self._path), self._path.open("ab") as file:
             file.write(as_json(line))
-        link.send(pieces)
 
     def totals(self) -> list[tuple[str, int, int]]:
         """For each meaning, the messages and their bytes."""
@@ -65,7 +66,7 @@ class SentLog:
                     continue
                 counts[entry["meaning"]] += 1
                 sizes[entry["meaning"]] += entry["bytes"]
-        return [(meaning, counts[meaning], size) for meaning, size in sizes.most_common()]
+        return [(meaning, counts[meaning], size) for meaning, size in sizes.most_common() if size]
 
 
 def _outline(node: Any, is_readable: bool) -> Any:

@@ -14,7 +14,8 @@ import torch
 from fedloom.data.partitions import Population
 from fedloom.data.roles import loosely
 from fedloom.data.table import Array
-from fedloom.deploy.protocol import Columns, Labels, Score, Setup, Statistic, Step, fewest_to_score
+from fedloom.deploy.protocol import Columns, Labels, Message, Score, Setup, Statistic, Step, fewest_to_score, printable
+from fedloom.deploy.site.oddities import oddities
 from fedloom.deploy.site.rows import Rows
 from fedloom.deploy.terms import Terms, unsent_digest
 from fedloom.engine.assembly import Plan, assemble
@@ -90,17 +91,23 @@ class Work:
             raise Overreach("a step before the job was settled")
         return self._host
 
-    def take_columns(self, briefing: Columns) -> None:
+    def take(self, briefing: Message) -> None:
+        takers: dict[type, Callable[[Any], None]] = {Columns: self._columns, Labels: self._labels, Setup: self._set_up}
+        if type(briefing) not in takers:
+            raise Overreach(type(briefing).__name__)
+        takers[type(briefing)](briefing)
+
+    def _columns(self, briefing: Columns) -> None:
         if not briefing.layout.is_sound():
             raise Overreach("impossible columns")
         self.rows.take_columns(briefing.layout)
         self._layout, self._holder, self._stage = briefing.layout, None, "classes"
 
-    def take_labels(self, briefing: Labels) -> None:
+    def _labels(self, briefing: Labels) -> None:
         self.rows.take_labels(briefing.names, briefing.counts)
         self._holder, self._stage = None, "preprocessing"
 
-    def take_setup(self, briefing: Setup) -> None:
+    def _set_up(self, briefing: Setup) -> None:
         if self._setup == repr(briefing):
             return
         filled = lasting_settings(briefing.job)
@@ -112,8 +119,9 @@ class Work:
             raise Overreach("other columns than were accepted")
         examples = encode_tables(task, self.rows.tables)
         if isinstance(task.features, TableFeatures):
-            for surprise in task.features.surprises(self.rows.tables["train"], examples["train"].inputs):
-                log.warning(surprise)
+            train = self.rows.tables["train"]
+            for sign in (*task.features.surprises(train, examples["train"].inputs), *oddities(task.features, train)):
+                log.warning(printable(sign))
         count = len(examples["train"])
         alone = Clients(count=1, per_round=1)
         division = Division(
@@ -162,7 +170,9 @@ class Work:
         if self._layout is None or question.name not in (*QUESTIONS, "sizes", "holds"):
             raise Overreach(f"the statistic {question.name!r}")
         if question.name == "sizes":
-            return {split: len(self.rows.tables.get(split) or ()) for split in _SPLITS}
+            return {
+                split: len(self.rows.tables[split]) if split in ("train", *self.can_score) else 0 for split in _SPLITS
+            }
         if question.name == "holds":  # random, so that the sum tells only whether anyone has the label
             own = {loosely(name) for name in self.rows.tables["train"].text(self._layout.label.name).counts()}
             return np.array([(1 + secrets.randbits(40)) * (loosely(name) in own) for name in question.arguments[0]])
