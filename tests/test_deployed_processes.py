@@ -13,7 +13,7 @@ from test_deployment import equals_the_simulation
 
 # At each round in GATES a site waits for a file, so that a test can act while that round is under way.
 GATED = """
-import os, pathlib, time
+import ctypes, os, pathlib, time
 from fedloom.algorithms.scaffold import Scaffold
 
 class Gated(Scaffold):
@@ -22,6 +22,8 @@ class Gated(Scaffold):
         while gate.exists():
             gate.with_suffix(".reached").touch()
             time.sleep(0.02)
+        if gate.with_suffix(f".busy{client.number}").exists():
+            ctypes.PyDLL(None).sleep(7)  # with the interpreter's lock held
         return await super().train(client, message)
 """
 
@@ -98,9 +100,9 @@ def test_a_server_killed_in_mid_round_gives_the_unbroken_runs_model(tmp_path, tr
     assert [(line["round"], line["clients"]) for line in metrics_of(tmp_path / "real")] == [(n, 4) for n in range(1, 7)]
 
 
-def test_a_killed_or_frozen_site_is_left_behind_and_returns(tmp_path, transport, stack):
+def test_a_busy_site_is_waited_for_and_a_killed_or_frozen_one_is_not(tmp_path, transport, stack):
     run = Processes(tmp_path, transport | {"deploy.silence": 4 if transport else 1}, FOUR, stack)
-    run.hold(2, 3, 4, 5)
+    run.hold(2, 3, 4, 5, *([] if transport else ["1.busy0"]))
     server, sites = run.serve(), {site: run.join(site) for site in FOUR}
     with run.during(2):
         sites["west"].kill()

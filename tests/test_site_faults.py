@@ -121,6 +121,16 @@ def test_below_three_sites_the_run_pauses_until_the_third_returns(tmp_path, hook
     equals_the_simulation(federation)
 
 
+def test_the_model_so_far_can_be_had_when_a_site_is_gone_for_good(tmp_path, hook):
+    federation = Federation(tmp_path, {"deploy.wait": 2, "deploy.grace": 0})
+    hook("north", protocol.Ask, 3, crash)
+    joined = [federation.join(site) for site in THREE]
+    assert "Missing: north" in str(federation.serve().exception(60)) and all(own.exception(30) for own in joined)
+    federation.write_job(federation.settings | {"rounds": 2})
+    assert federation.serve().result(60).summary["test"] == {}
+    equals_the_simulation(federation)
+
+
 def test_a_round_whose_sites_are_gone_is_run_with_others(tmp_path, hook):
     federation = Federation(tmp_path, {"clients.per_round": 3, "deploy.grace": 1}, FOUR)
     for site in FOUR:

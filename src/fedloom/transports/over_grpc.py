@@ -2,10 +2,11 @@
 
 import os
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from fedloom.errors import FedloomError
@@ -20,7 +21,7 @@ import grpc
 
 _SERVICE, _METHOD = "fedloom.Federation", "Link"
 _CHUNK_BYTES = 1 << 20
-_MOST_LINKS = 10_000
+_MOST_LINKS = 20_000
 _DIAL_SECONDS = 10.0
 _SITE_SILENCE = 20.0
 _NAME_MISMATCH = re.compile(r"(?i)hostname verification|not in peer certificate")
@@ -63,6 +64,7 @@ def listening(
             on_link(link)
             yield from link.outgoing()
 
+    _allow_many_files()
     methods: dict[str, Any] = {_METHOD: grpc.stream_stream_rpc_method_handler(connected)}
     options = [*_options(silence), ("grpc.so_reuseport", 0), ("grpc.http2.max_ping_strikes", 0)]
     with ThreadPoolExecutor(_MOST_LINKS) as pool:
@@ -127,6 +129,16 @@ def _open(address: Address, credentials: Credentials, proxy: str | None, *extra:
         link.close()
         raise LinkClosed(_STATUS_PREFIX.sub("", reason))
     return link, greeting["hosts"]
+
+
+def _allow_many_files() -> None:
+    """Each site takes a socket, and the usual limit is 1,024."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2 * _MOST_LINKS)), hard))
 
 
 def _options(silence: float) -> list[tuple[str, Any]]:

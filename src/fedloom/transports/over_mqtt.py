@@ -23,7 +23,7 @@ from fedloom.transports.tunnel import Tunnel, tls_context
 _TICK_SECONDS = 0.2
 _DIAL_SECONDS = 10.0
 _SITE_SILENCE = 60.0
-_MOST_LINKS = 10_000
+_MOST_LINKS = 20_000
 _QUICK_ACK = getattr(socket, "TCP_QUICKACK", None)
 
 

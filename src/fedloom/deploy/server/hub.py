@@ -32,7 +32,7 @@ class Hub:
     """Each site has a thread that calls `seat`, `deliver` and `unseat`. All else is for the job's thread."""
 
     def __init__(self, keys: KeyFolder, deploy: Deploy, say: Callable[[str], None], alarm: Alarm | None) -> None:
-        assert deploy.quorum
+        assert deploy.quorum is not None
         self.keys, self.deploy, self.quorum = keys, deploy, deploy.quorum
         self._alarm = alarm or (lambda paused: None)
         # In a rehearsal, only a departure is news.

@@ -27,7 +27,7 @@ from fedloom.engine.dataset import Dataset, encode_tables, with_layout
 from fedloom.engine.execute import Finished, conduct, stored_progress
 from fedloom.engine.identity import difference, lasting_settings
 from fedloom.engine.parts import check_enough_to_mask
-from fedloom.engine.rounds import Narrator
+from fedloom.engine.rounds import Narrator, Progress
 from fedloom.engine.splitting import Division
 from fedloom.errors import DivergedError, FedloomError
 from fedloom.job.schema import Deploy, Job
@@ -71,8 +71,11 @@ class Serving:
         self._agreed, self._delivered = folder.private / "agreement", folder.private / "delivered"
         self._agreement = self._stored_agreement()
         self._plan = self._planned(self._agreement) if self._agreement else None
-        self._was_finished = self._plan is not None and stored_progress(self._plan, folder) is None
+        progress = stored_progress(self._plan, folder) if self._plan else Progress()
+        self._was_finished = progress is None
         deploy = deploy_settings(premises.parts.job, self._agreement.founders if self._agreement else sites)
+        if progress and self._plan and progress.round == self._plan.job.rounds:
+            deploy = deploy.model_copy(update={"quorum": 0})  # the model can be written, whoever is missing
         self._is_rehearsal = premises.division is not None
         self._grace = deploy.wait if self._is_rehearsal else deploy.grace
         self._hub = Hub(keys, deploy, narrator.say, alarm)

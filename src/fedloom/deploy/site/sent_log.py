@@ -38,6 +38,8 @@ _SHOWN_VALUES = 32
 class SentLog:
     def __init__(self, path: Path) -> None:
         self._path, self._lock = path, threading.Lock()
+        with writing(path):
+            path.touch(0o600)  # without secure aggregation it holds the site's own statistics
 
     def send(self, link: Link, message: Message, about: str = "", encoded: codec.Pieces | None = None) -> None:
         """The only way in which a site sends anything."""
