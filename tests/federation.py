@@ -127,9 +127,11 @@ class Federation:
         return Invite.read(self.keys / f"{site}.invite")
 
     def serve(self, overrides=None):
-        return in_background(
-            organising.serve, load_job(self.job, overrides or {}), self.keys, self.out, None, self.server
-        )
+        """Returns once the server listens, so that sites need not wait out a pause between two attempts."""
+        before, job = len(self.server.lines), load_job(self.job, overrides or {})
+        served = in_background(organising.serve, job, self.keys, self.out, None, self.server)
+        until(lambda: served.done() or len(self.server.lines) > before)
+        return served
 
     def join(self, site, out=None, confirm=None, columns=None, labels=None, **options):
         options = {"data": [str(self.rows(site))], "names": OwnNames(columns or {}, labels or {}), "wait": 30} | options

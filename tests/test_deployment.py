@@ -159,7 +159,7 @@ def test_the_run_goes_on_without_a_site_that_does_not_fit(tmp_path, change, mess
         frame = patients(seed=number).replace({"smoker": {True: "often", False: "never"}})
         frame.assign(**change if site == "east" else {}).to_csv(tmp_path / "exports" / f"{site}.csv", index=False)
     federation = Federation(tmp_path, {"deploy.grace": 2}, FOUR)
-    joined, served = [federation.join(site) for site in FOUR], federation.serve()
+    served, joined = federation.serve(), [federation.join(site) for site in FOUR]
     with pytest.raises(FedloomError, match=message):
         joined[0].result(60)
     assert served.result(60).summary["rows"] == {"train": 288, "test": 72} and federation.clients() == [3] * 3
@@ -207,8 +207,8 @@ def test_frozen_weights_that_differ_at_a_site_are_noticed(tmp_path):
         "    return nn.Sequential(base, nn.Linear(4, outputs))\n"
     )
     federation = Federation(tmp_path, {"model": "net.py:build", "deploy.grace": 2}, FOUR)
-    joined = [federation.join(site, code=[tmp_path / "net.py"]) for site in FOUR]
-    assert federation.serve().result(60).summary["parameters"] == 10
+    served, joined = federation.serve(), [federation.join(site, code=[tmp_path / "net.py"]) for site in FOUR]
+    assert served.result(60).summary["parameters"] == 10
     with pytest.raises(FedloomError, match="frozen weights"):
         joined[3].result(30)
 
@@ -289,10 +289,9 @@ def test_a_site_may_come_late_even_with_a_late_invite(tmp_path):
 
 def test_absent_sites_are_stood_in_for(tmp_path):
     sites = (*FOUR, "zurich")
-    federation = Federation(tmp_path, {"deploy.grace": 1, "clients.per_round": 3, "rounds": 6}, sites)
-    joined = [federation.join(site) for site in FOUR]
-    time.sleep(0.3)
-    federation.serve().result(60)
+    federation = Federation(tmp_path, {"deploy.grace": 2, "clients.per_round": 3, "rounds": 6}, sites)
+    served, joined = federation.serve(), [federation.join(site) for site in FOUR]
+    served.result(60)
     assert federation.clients() == [3] * 6 and all(own.result(30) for own in joined)
 
 

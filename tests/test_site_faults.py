@@ -50,6 +50,11 @@ class Crash(Exception):
     pass
 
 
+@pytest.fixture(autouse=True)
+def no_last_call(monkeypatch):
+    monkeypatch.setattr(serving, "_LAST_CALL_SECONDS", 0)
+
+
 @pytest.fixture
 def hook(monkeypatch):
     """Calls `action(reply)` at a site for each request of one kind in one round. It may give another reply."""
@@ -97,7 +102,7 @@ def test_the_mean_is_right_when_the_heaviest_site_drops_out_at_any_step(tmp_path
     (tmp_path / "known.py").write_text(KNOWN_UPDATES)
     sites, algorithm = (*FOUR, "zurich"), {"name": "known.py:Known", "size": size}
     settings = {"algorithm": algorithm, "rounds": 1, "model.hidden": [400], "data.test_fraction": 0.0}
-    federation = Federation(tmp_path, settings | {"deploy.grace": 1}, sites)
+    federation = Federation(tmp_path, settings, sites)
     hook("east", step, 1, crash)
     joined = [federation.join(site, code=[tmp_path / "known.py"]) for site in sites]
     found = torch.cat(
@@ -122,17 +127,17 @@ def test_below_three_sites_the_run_pauses_until_the_third_returns(tmp_path, hook
 
 
 def test_the_model_so_far_can_be_had_when_a_site_is_gone_for_good(tmp_path, hook):
-    federation = Federation(tmp_path, {"deploy.wait": 2, "deploy.grace": 0})
+    federation = Federation(tmp_path, {"deploy.wait": 3, "deploy.grace": 0})
     hook("north", protocol.Ask, 3, crash)
-    joined = [federation.join(site) for site in THREE]
-    assert "Missing: north" in str(federation.serve().exception(60)) and all(own.exception(30) for own in joined)
+    served, joined = federation.serve(), [federation.join(site) for site in THREE]
+    assert "Missing: north" in str(served.exception(60)) and all(own.exception(30) for own in joined)
     federation.write_job(federation.settings | {"rounds": 2})
     assert federation.serve().result(60).summary["test"] == {}
     equals_the_simulation(federation)
 
 
 def test_a_round_whose_sites_are_gone_is_run_with_others(tmp_path, hook):
-    federation = Federation(tmp_path, {"clients.per_round": 3, "deploy.grace": 1}, FOUR)
+    federation = Federation(tmp_path, {"clients.per_round": 3}, FOUR)
     for site in FOUR:
         hook(site, protocol.Ask, 2, lambda *own, site=site: first.setdefault("gone", site) == site and crash(*own))
     first, joined = {}, [federation.join(site) for site in FOUR]
@@ -142,7 +147,7 @@ def test_a_round_whose_sites_are_gone_is_run_with_others(tmp_path, hook):
 
 
 def test_a_round_that_was_unmasked_is_never_replayed_without_a_site(tmp_path, monkeypatch):
-    federation = Federation(tmp_path, {"deploy.grace": 1, "eval_every": 0}, FOUR)
+    federation = Federation(tmp_path, {"eval_every": 0}, FOUR)
     usual = Rounds._score
 
     def die_before_the_checkpoint(self, line):
@@ -156,7 +161,7 @@ def test_a_round_that_was_unmasked_is_never_replayed_without_a_site(tmp_path, mo
     joined = [federation.join(site) for site in FOUR]
     assert isinstance(federation.serve().exception(60), KeyboardInterrupt)
     with pytest.raises(FedloomError, match=r"leaving one out would reveal it. Missing: west"):
-        federation.serve({"deploy.wait": 3}).result(60)
+        federation.serve({"deploy.wait": 4}).result(60)
     assert all(isinstance(own.exception(30), FedloomError) for own in joined)
     unmasked = [line["about"] for line in sent_by(tmp_path / "north") if line["kind"] == "Revealed"]
     assert unmasked.count("round 2, call 1 (train)") == 1
@@ -199,7 +204,7 @@ MISDEEDS = {
 
 @pytest.mark.parametrize("misdeed", MISDEEDS)
 def test_a_site_that_breaks_the_protocol_is_turned_away_and_the_run_goes_on(tmp_path, hook, misdeed):
-    federation = Federation(tmp_path, {"deploy.grace": 1}, FOUR)
+    federation = Federation(tmp_path, sites=FOUR)
     hook("east", protocol.Ask, 2, reply_with(MISDEEDS[misdeed]))
     joined = [federation.join(site) for site in FOUR]
     federation.serve().result(60)
@@ -228,7 +233,7 @@ def test_a_sites_error_stays_with_it(tmp_path):
         "        if (client.number, client.round) == (0, 2):\n            raise ValueError('Jane ' + 'Doe')\n"
         "        return (await client.train(weights)).update()\n"
     )
-    federation = Federation(tmp_path, {"algorithm": "own.py:Own", "deploy.grace": 1}, FOUR)
+    federation = Federation(tmp_path, {"algorithm": "own.py:Own"}, FOUR)
     joined = [federation.join(site, code=[tmp_path / "own.py"]) for site in FOUR]
     federation.serve().result(60)
     assert "own.py, line 5: ValueError: Jane Doe" in str(joined[0].exception(30))
@@ -310,7 +315,7 @@ def test_a_site_of_another_version_is_told(tmp_path, monkeypatch):
 def test_a_site_that_joined_under_secure_aggregation_refuses_plain_updates(tmp_path, monkeypatch):
     federation = Federation(tmp_path)
     monkeypatch.setattr("fedloom.deploy.server.runtime.take_poll", lambda own, poll, _: take_poll(own, poll, False))
-    served, joined = federation.serve({"deploy.wait": 3}), [federation.join(site) for site in THREE]
+    served, joined = federation.serve({"deploy.wait": 4}), [federation.join(site) for site in THREE]
     assert all("a plain answer" in str(own.exception(60)) for own in joined) and served.exception(60)
     assert not any(line["kind"] == "Plain" for site in THREE for line in sent_by(tmp_path / site))
 
@@ -337,7 +342,7 @@ def test_a_server_cannot_go_beyond_what_was_accepted(tmp_path, monkeypatch, forg
         return protocol.Setup(job, task, model)
 
     monkeypatch.setattr(serving, "Setup", forged)
-    federation = Federation(tmp_path, {"deploy.wait": 2, "deploy.grace": 0})
+    federation = Federation(tmp_path, {"deploy.wait": 3, "deploy.grace": 0})
     served, joined = federation.serve(), [federation.join(site) for site in THREE]
     assert all(message in str(own.exception(60)) for own in joined) and served.exception(60)
 
