@@ -1,5 +1,7 @@
 """A server and sites as threads of the test's process, over real connections."""
 
+import contextlib
+import secrets
 import shutil
 import socket
 import subprocess
@@ -25,8 +27,13 @@ needs_broker = pytest.mark.skipif(
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Below the range from which outgoing connections take theirs, since it is not bound at once."""
+    while True:
+        with (
+            contextlib.suppress(OSError),
+            socket.create_server(("127.0.0.1", port := 20_000 + secrets.randbelow(12_000))),
+        ):
+            return port
 
 
 def until(condition, seconds=60):

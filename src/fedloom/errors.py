@@ -3,7 +3,7 @@
 import difflib
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -40,6 +40,10 @@ def suggest(word: str, known: Iterable[str], kind: str = "choices") -> str:
     if not words:
         return f"There are no {kind} here."
     return f"The {kind} are: {', '.join(words[:30])}{', ...' if len(words) > 30 else ''}."
+
+
+def listed(names: Sequence[str], most: int = 20) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 @contextmanager

@@ -106,6 +106,10 @@ def text_columns(data: Data, client_column: str | None) -> frozenset[str]:
     return frozenset(column_key(name) for name in names if name)
 
 
+def columns_of_names(table: Table) -> set[str]:
+    return {column_key(n) for n, column in table.columns.items() if isinstance(column, Text) and not column.problem}
+
+
 def _read(
     job: Job, given: Given, client_column: str | None, keep_order: bool
 ) -> tuple[Data, dict[str, Loaded], Options]:
@@ -144,7 +148,7 @@ def _read(
         sources[name] = source
         if name == "train":  # what is a name in the training rows is one in the others too
             data = roles.assign_roles(data, source.table, client_column, keep_order)
-            named = {column_key(n) for n, c in source.table.columns.items() if isinstance(c, Text) and not c.problem}
+            named = columns_of_names(source.table)
             options = dataclasses.replace(options, text_columns=text_columns(data, client_column) | named)
     return data, sources, options
 

@@ -9,7 +9,7 @@ from typing import Any
 from fedloom.deploy.protocol import Briefed, Fetch, Held, Message, Refused, send
 from fedloom.deploy.server.keys import KeyFolder, Unwelcome
 from fedloom.deploy.server.seat import Seat
-from fedloom.errors import FedloomError
+from fedloom.errors import FedloomError, listed
 from fedloom.job.schema import Deploy
 from fedloom.transports.link import BadFrame
 
@@ -19,7 +19,6 @@ _BUFFERED_BYTES = 128 << 20  # of replies that wait for their turn
 _POLL_SECONDS = 0.5
 _REMIND_SECONDS = 30.0
 _SETTLE_SECONDS = 5.0
-_MOST_NAMES = 12
 
 Alarm = Callable[[bool], None]  # a rehearsal's watch on its processes: told whether the run is paused, it may raise
 
@@ -108,8 +107,7 @@ class Hub:
 
     def described(self, names: Collection[str]) -> str:
         statuses = self.statuses()
-        listed = [f"{name} ({statuses.get(name, 'revoked, or its invite expired')})" for name in sorted(names)]
-        return ", ".join(listed[:_MOST_NAMES]) + f" and {len(listed) - _MOST_NAMES} more" * (len(listed) > _MOST_NAMES)
+        return listed([f"{name} ({statuses.get(name, 'revoked, or its invite expired')})" for name in sorted(names)])
 
     def brief(self, briefing: Message, doing: str) -> None:
         """For every site, now or when it joins. A site is ready only once it has taken in all briefings."""

@@ -13,7 +13,7 @@ from fedloom.deploy.server.premises import Premises
 from fedloom.deploy.server.tally import Poll
 from fedloom.deploy.terms import Terms
 from fedloom.engine.dataset import with_layout
-from fedloom.errors import FedloomError
+from fedloom.errors import FedloomError, listed
 from fedloom.job.settings import JobError
 from fedloom.messages import Record, flatten
 from fedloom.runtimes.calls import NOT_FINITE
@@ -23,7 +23,6 @@ from fedloom.tasks.learning import checked_classes, declared_classes, distinct_c
 from fedloom.tasks.statistics import COMMON, Survey, common_names
 
 _STATISTIC_BYTES = 1 << 30
-_MOST_LISTED = 20
 _SOURCE = "The sites' data"
 
 
@@ -75,7 +74,7 @@ def prepare(hub: Hub, premises: Premises, run: str, grace: float) -> Agreement:
     if classes is None and layout.task != "tabular-regression":
         classes = _find_classes(hub, Survey(layout, _Panel(hub, masked).ask), panel)
     hub.brief(Labels(classes), "checking its labels")
-    _gather(hub, invited, 0)
+    _gather(hub, (), 0)
     rows = {split: count for split, count in panel.ask("sizes").items() if count}
     if rows.get("train", 0) < FEWEST_ROWS:
         raise FedloomError(
@@ -83,11 +82,11 @@ def prepare(hub: Hub, premises: Premises, run: str, grace: float) -> Agreement:
         )
     target = checked_classes(layout.label.name, classes, _SOURCE) if classes else None
     task = learn_task(Survey(layout, panel.ask, FEWEST_ROWS), data, target, _SOURCE)
-    hub.say(f"Preprocessing is from {_listed(panel.sites or [])}.")
+    hub.say(f"Preprocessing is from {listed(panel.sites or [])}.")
     for category in task.features.categories if isinstance(task.features, TableFeatures) else ():
-        hub.say(f"Values of {printable(category.name)}: {_listed(category.names)}")
+        hub.say(printable(f"Values of {category.name}: {listed(category.names)}"))
     if classes:
-        hub.say(f"Classes: {_listed(classes)}")
+        hub.say(printable(f"Classes: {listed(classes)}"))
     sites = hub.keys.roster().welcome()
     return Agreement(run, premises.terms, sites, len(sites), layout, classes, task.config(), rows)
 
@@ -133,12 +132,6 @@ def _find_classes(hub: Hub, survey: Survey, panel: _Panel) -> list[str]:
     _gather(hub, (), 0)
     # A site whose labels did not fit has left, or has mapped them. Its spellings are no classes.
     return [name for name, is_held in zip(names, panel.ask("holds", names), strict=True) if is_held]
-
-
-def _listed(names: list[str]) -> str:
-    return printable(", ".join(names[:_MOST_LISTED])) + f" and {len(names) - _MOST_LISTED:,} more" * (
-        len(names) > _MOST_LISTED
-    )
 
 
 def _fault(content: Any) -> str | None:

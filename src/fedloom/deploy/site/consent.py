@@ -8,6 +8,7 @@ from fedloom.deploy.invite import Invite
 from fedloom.deploy.protocol import printable
 from fedloom.deploy.site.rows import Rows
 from fedloom.deploy.terms import Terms
+from fedloom.errors import listed
 from fedloom.job.loading import dotted
 from fedloom.storage import write_atomically
 from fedloom.tasks.layout import Layout
@@ -38,8 +39,7 @@ def disclosure(invite: Invite, terms: Terms, rows: Rows) -> str:
         for key in now | invited
     ]
     code = [f"runs your own copy of the code for {key}, SHA-256 {digest}" for key, digest in terms.code.items()]
-    columns = ", ".join(field.name for field in layout.inputs[:_MOST_COLUMNS])
-    columns += f" and {len(layout.inputs) - _MOST_COLUMNS:,} more" * (len(layout.inputs) > _MOST_COLUMNS)
+    columns = listed([field.name for field in layout.inputs], _MOST_COLUMNS)
     lines = [
         f"Site: {invite.site}",
         f"Server: {invite.route}",

@@ -10,12 +10,12 @@ import numpy as np
 from fedloom.data import roles
 from fedloom.data.reading import Options
 from fedloom.data.sources import HOLDER, Loaded, load_files
-from fedloom.data.table import Table, Text, column_key
+from fedloom.data.table import Table, column_key
 from fedloom.deploy.site.own_names import OwnNames
 from fedloom.engine.dataset import layout_of, with_layout
 from fedloom.engine.holding_out import TooFewRows, hold_out
 from fedloom.engine.parts import Parts
-from fedloom.engine.splitting import set_unlabelled_aside, text_columns
+from fedloom.engine.splitting import columns_of_names, set_unlabelled_aside, text_columns
 from fedloom.errors import FedloomError, suggest
 from fedloom.job.settings import JobError
 from fedloom.tasks.holder import Holder, number_places
@@ -67,12 +67,7 @@ class FileRows(Rows):
             raise FedloomError(f"{error} {_MAP_COLUMN}") from None
         self._read, sources = {"train": table}, [source]
         if test:
-            named = {
-                column_key(name)
-                for name, column in table.columns.items()
-                if isinstance(column, Text) and not column.problem
-            }
-            held = self._load("--test", test, Options(self._declared, options.text_columns | named))
+            held = self._load("--test", test, Options(self._declared, options.text_columns | columns_of_names(table)))
             for path in held.files & source.files:
                 raise FedloomError(f"{path} is in both --data and --test, so scores would mislead. Name them apart.")
             sources.append(held)
@@ -82,7 +77,8 @@ class FileRows(Rows):
         super().__init__({}, layout_of(parts, self._data, self._read["train"]))
         self._decoded: dict[str, Table] = {}
         self._agreed: Layout | None = None
-        self.digest = hashlib.sha256(repr([[source.digest() for source in sources], own]).encode()).hexdigest()
+        read_as = [[source.digest() for source in sources], sorted(own.columns.items()), sorted(own.labels.items())]
+        self.digest = hashlib.sha256(repr(read_as).encode()).hexdigest()
 
     def check(self) -> None:
         """All that can be checked without the other sites."""
@@ -104,12 +100,12 @@ class FileRows(Rows):
     def take_labels(self, names: list[str] | None, counts: list[int] | None) -> None:
         data, train = self._agreed_data, self._decoded["train"]
         classes = Classes(str(data.label), names) if names else None
-        for table in self._decoded.values() if classes else ():
-            assert classes
-            classes.encode(table, remedy=_MAP_LABEL)
-        if classes and counts:
-            _check_shared(train, classes, counts)
-            return
+        if classes:
+            for table in self._decoded.values():
+                classes.encode(table, remedy=_MAP_LABEL)
+            if counts:  # the classes are not settled yet
+                _check_shared(train, classes, counts)
+                return
         data = data.model_copy(update={"test_fraction": None}) if "test" in self._decoded else data
         try:
             self.tables = self._decoded | hold_out(data, train, classes)
