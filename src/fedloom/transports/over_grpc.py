@@ -21,6 +21,7 @@ import grpc
 
 _SERVICE, _METHOD = "fedloom.Federation", "Link"
 _CHUNK_BYTES = 1 << 20
+_WINDOW_BYTES = 16 << 20  # enough for a gigabit line with a round trip of 100 ms
 _MOST_LINKS = 20_000
 _DIAL_SECONDS = 10.0
 _SITE_SILENCE = 20.0
@@ -148,5 +149,8 @@ def _options(silence: float) -> list[tuple[str, Any]]:
         ("grpc.keepalive_time_ms", round(silence * 250)),
         ("grpc.keepalive_timeout_ms", round(silence * 750)),  # for TCP's acknowledgements, so for a host that is gone
         ("grpc.http2.ping_timeout_ms", round(silence * 5000)),  # for a frozen process; pings queue behind data
+        ("grpc.http2.bdp_probe", 0),  # it would let a fast peer fill over 100 MB of buffers
+        ("grpc.http2.lookahead_bytes", _WINDOW_BYTES),
+        ("grpc.http2.max_frame_size", _CHUNK_BYTES),
         ("grpc.http2.max_pings_without_data", 0),
     ]
