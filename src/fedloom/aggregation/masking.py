@@ -106,7 +106,7 @@ def strip_masks(
     taken: list[bytes] = []
     for site in keys:
         circle = graph[site]
-        shares = [(place, revealed[helper][site]) for place, helper in enumerate(circle) if helper in revealed]
+        shares = [(place, revealed[other][site]) for place, other in enumerate(circle) if other in revealed]
         if len(shares) < threshold(len(circle)):
             return False
         seed = masks.combine(dict(shares[: threshold(len(circle))]))
