@@ -74,8 +74,10 @@ class Invite:
     @classmethod
     def parse(cls, text: str) -> "Invite":
         file = validate(_File, tomllib.loads(text))
-        route = Route(Address.parse(file.server or "", GRPC_PORT)) if file.broker is None else None
-        route = route or Route.to_broker(str(file.broker), file.broker_tls, file.broker_secret)
+        if file.broker is None:
+            route = Route(Address.parse(file.server or "", GRPC_PORT))
+        else:
+            route = Route.to_broker(file.broker, file.broker_tls, file.broker_secret)
         terms = Terms(file.job, file.code)
         invite = cls(file.site, route, file.authority.encode(), file.token, file.ticket.encode(), file.expires, terms)
         if invite.fingerprint != file.fingerprint:

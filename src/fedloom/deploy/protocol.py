@@ -14,6 +14,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from fedloom import codec
 from fedloom.aggregation.lanes import Form, Scale
 from fedloom.aggregation.masking import Keys
+from fedloom.aggregation.rules import FEWEST_SITES
 from fedloom.algorithms.base import Split
 from fedloom.deploy.terms import Terms
 from fedloom.messages import Record
@@ -219,7 +220,7 @@ def parse(data: memoryview) -> Message:
 
 def fewest_to_score(secure: bool) -> tuple[int, int]:
     """Sites, and held-out rows at each, so that a score covers FEWEST_ROWS."""
-    return (3, 4) if secure else (2, 5)
+    return (FEWEST_SITES, 4) if secure else (2, 5)
 
 
 def printable(text: str) -> str:

@@ -11,6 +11,10 @@ from fedloom.transports.link import Credentials, Link
 GRPC_PORT = 8443
 
 
+def broker_port(tls: bool) -> int:
+    return 8883 if tls else 1883
+
+
 @dataclass(frozen=True)
 class Route:
     address: Address
@@ -20,7 +24,7 @@ class Route:
 
     @classmethod
     def to_broker(cls, broker: str, tls: bool, secret: str) -> "Route":
-        return cls(Address.parse(broker, 8883 if tls else 1883), secret, tls)
+        return cls(Address.parse(broker, broker_port(tls)), secret, tls)
 
     def dial(self, credentials: Credentials) -> Link:
         with missing_extra("deploy", "Joining"):

@@ -4,6 +4,7 @@ import copy
 import inspect
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,6 +41,9 @@ class Plan:
     work: Workload
     processes: int
     threads: int
+
+    def job_values(self) -> dict[str, Any]:
+        return self.job.model_dump(exclude_none=True, exclude={"compare"})
 
     @property
     def cohort_size(self) -> int:

@@ -100,7 +100,7 @@ def check_start(parts: Parts, folder: RunFolder) -> None:
 
 def conduct(plan: Plan, folder: RunFolder, observer: Observer, open_runtime: OpenRuntime) -> Finished:
     """Runs what is left of the plan in a folder that the caller has locked."""
-    job = _job_values(plan)
+    job = plan.job_values()
     if (progress := stored_progress(plan, folder)) is None:
         return Finished(load(folder.model, model=plan.work.module), folder.read_metrics(), folder.read_summary())
     plan.work.states.restore(progress.versions or {})
@@ -121,10 +121,6 @@ def predictor_of(plan: Plan) -> Predictor:
     return Predictor(plan.work.module, plan.work.task, Reading(**lasting_reading(plan.job.data)), plan.job.data.id)
 
 
-def _job_values(plan: Plan) -> dict[str, Any]:
-    return plan.job.model_dump(exclude_none=True, exclude={"compare"})
-
-
 def runtime_named(name: str | None, scratch: Path) -> OpenRuntime:
     if name != "ray":
         return partial(_local, scratch)
@@ -141,7 +137,7 @@ def stored_progress(plan: Plan, folder: RunFolder) -> Progress | None:
     """None if exactly this job has finished. Refuses a folder that holds another."""
     if not folder.has_progress():
         return Progress()
-    job, current = _job_values(plan), identity(plan)
+    job, current = plan.job_values(), identity(plan)
     if changed := difference(folder.read_identity(), current, job):
         raise FedloomError(f"Cannot resume {folder.path}: {changed}. Undo that, or choose another --out.")
     if folder.summary_of(job):

@@ -33,7 +33,7 @@ def lasting_settings(job: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def identity(plan: Plan) -> dict[str, Any]:
-    settings = lasting_settings(plan.job.model_dump(exclude_none=True, exclude={"compare"}))
+    settings = lasting_settings(plan.job_values())
     settings["the kind of run"] = "between sites" if plan.job.runtime.has_sites else "a simulation"
     for key in CODE_KEYS:  # files are known by their content, so a project may move
         if plugins.is_reference(settings.get(key, "")):

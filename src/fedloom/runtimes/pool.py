@@ -53,9 +53,8 @@ def unless_failed(result: Any) -> Any:
 class PoolRuntime:
     def __init__(self, work: Workload, pool: Pool | None) -> None:
         """Without a pool, this process does the work."""
-        self._work, self._pool, self._count = work, pool, pool.count if pool else 1
+        self._work, self._pool, self.processes = work, pool, pool.count if pool else 1
         self._costs = work.recipe.rows_seen(work.population.sizes) + _CLIENT_OVERHEAD_ROWS
-        self.processes = self._count
 
     @cached_property
     def _host(self) -> Host:
@@ -70,10 +69,10 @@ class PoolRuntime:
 
     def run(self, call: Call, clients: list[int]) -> Answer:
         numbers, costs, states = np.array(clients, np.int64), self._costs[clients], self._work.states
-        groups = form_groups(costs, self._work.group_size, self._count)
+        groups = form_groups(costs, self._work.group_size, self.processes)
         carries = self._pool is not None and not self._pool.shares_disk
         requests = []
-        for share in assign([costs[group].sum() for group in groups], self._count):
+        for share in assign([costs[group].sum() for group in groups], self.processes):
             members = [numbers[groups[index]].tolist() for index in share]
             part = call.for_clients([client for group in members for client in group])
             carried = {c: states.read(c, version) for c, version in part.state_versions.items()} if carries else None
@@ -86,7 +85,7 @@ class PoolRuntime:
 
     def score(self, weights: Weights, split: Split) -> Sums:
         spans = scoring_spans(len(self._work.examples[split]))
-        shares = assign([stop - start for start, stop in spans], self._count)
+        shares = assign([stop - start for start, stop in spans], self.processes)
         requests = [Scoring(weights, split, [spans[index] for index in share]) for share in shares]
         return Total.finished(fold_subtotals(self._map(requests)))
 

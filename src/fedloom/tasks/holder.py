@@ -14,14 +14,7 @@ from fedloom.tasks.layout import Field, Layout
 
 Subject = Literal["inputs", "label"]
 HASH_BITS = (18, 24, 30, 36, 42)  # names are counted by ever longer beginnings of their hashes
-QUESTIONS = {
-    "sums": "for each column of numbers, how many values it has, and their total",
-    "squares": "for each column of numbers, the squared distances from the common mean",
-    "pixels": "the total and the squares of the pixels, by channel",
-    "name_counts": "how often names occur, by hash",
-    "name_lengths": "the lengths of names that occur ten times or more in all",
-    "name_letters": "the letters of names that occur ten times or more in all",
-}
+QUESTIONS = ("sums", "squares", "pixels", "name_counts", "name_lengths", "name_letters")
 _SLICE_VALUES = 1 << 20
 
 

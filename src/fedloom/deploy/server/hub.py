@@ -83,16 +83,11 @@ class Hub:
         else:
             seat.link.close()
 
-    def expel(self, name: str, reason: str) -> None:
-        with self._changed:
-            if seat := self._seats.get(name):
-                self.unseat(seat, reason, refuse=True)
-
     def dismiss_all(self, reason: str) -> None:
         with self._changed:
             self.dismissal = reason
-            for name in list(self._seats):
-                self.expel(name, reason)
+            for seat in self.seats().values():
+                self.unseat(seat, reason, refuse=True)
 
     def seats(self) -> dict[str, Seat]:
         return self._seats.copy()  # without the lock: the display asks while others, holding it, write to the display

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fedloom.aggregation.rules import FEWEST_SITES
 from fedloom.deploy.invite import Invite, fingerprint_of
-from fedloom.deploy.route import GRPC_PORT, Route
+from fedloom.deploy.route import GRPC_PORT, Route, broker_port
 from fedloom.deploy.secret_files import write_secret
 from fedloom.deploy.server.keys import KeyFolder, Roster, check_names
 from fedloom.deploy.server.premises import premises_of
@@ -84,11 +84,10 @@ def serve(loaded: LoadedJob, key_folder: Path, out: Path, listen: str | None, na
 
 def _address(runtime: Runtime, host: str | None, port: int | None, known: Roster | None) -> Address:
     """Whatever is not given stays as in the earlier invites."""
-    is_mqtt, usual = runtime.name == "mqtt", GRPC_PORT
+    is_mqtt = runtime.name == "mqtt"
+    usual = broker_port(runtime.broker_tls) if is_mqtt else GRPC_PORT
     if is_mqtt and runtime.broker:
-        return Route.to_broker(runtime.broker, runtime.broker_tls, "").address
-    if is_mqtt:
-        usual = Route.to_broker("localhost", runtime.broker_tls, "").address.port
+        return Address.parse(runtime.broker, usual)
     if known and known.sites and bool(known.broker) == is_mqtt:
         host, usual = host or known.broker or known.hosts[-1], known.port
     if not host:

@@ -4,19 +4,17 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from fedloom.aggregation.total import is_finite
 from fedloom.data.table import column_key, natural_order
 from fedloom.deploy.protocol import FEWEST_ROWS, Columns, Labels, Statistic, printable
 from fedloom.deploy.server.hub import Hub
 from fedloom.deploy.server.polling import take_poll
 from fedloom.deploy.server.premises import Premises
-from fedloom.deploy.server.tally import Poll
+from fedloom.deploy.server.tally import Poll, fault_unless_finite
 from fedloom.deploy.terms import Terms
 from fedloom.engine.dataset import with_layout
 from fedloom.errors import FedloomError, listed
 from fedloom.job.settings import JobError
-from fedloom.messages import Record, flatten
-from fedloom.runtimes.calls import NOT_FINITE
+from fedloom.messages import Record
 from fedloom.tasks.features import TableFeatures
 from fedloom.tasks.layout import Layout, agree
 from fedloom.tasks.learning import checked_classes, declared_classes, distinct_classes, learn_task
@@ -50,7 +48,14 @@ class _Panel:
         hub = self._hub
         while True:
             sites = natural_order(list(hub.await_quorum()))
-            poll = Poll(lambda _: Statistic(name, arguments), sites, hub.quorum, "counting", _STATISTIC_BYTES, _fault)
+            poll = Poll(
+                lambda _: Statistic(name, arguments),
+                sites,
+                hub.quorum,
+                "counting",
+                _STATISTIC_BYTES,
+                fault_unless_finite,
+            )
             tally = take_poll(hub, poll, self._masked, self.sites)
             if tally.left_out or len(tally.replies) > 1:
                 raise FedloomError(
@@ -132,7 +137,3 @@ def _find_classes(hub: Hub, survey: Survey, panel: _Panel) -> list[str]:
     _gather(hub, (), 0)
     # A site whose labels did not fit has left, or has mapped them. Its spellings are no classes.
     return [name for name, is_held in zip(names, panel.ask("holds", names), strict=True) if is_held]
-
-
-def _fault(content: Any) -> str | None:
-    return None if all(map(is_finite, flatten(content)[0])) else NOT_FINITE

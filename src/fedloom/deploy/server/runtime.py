@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from fedloom.aggregation.rules import FEWEST_SITES
-from fedloom.aggregation.total import form_of, is_finite
+from fedloom.aggregation.total import form_of
 from fedloom.algorithms.base import Split
 from fedloom.data.table import natural_order
 from fedloom.deploy.protocol import Score, Step, fewest_to_score
 from fedloom.deploy.server.hub import Hub
 from fedloom.deploy.server.polling import take_poll
-from fedloom.deploy.server.tally import Poll
+from fedloom.deploy.server.tally import Poll, fault_unless_finite
 from fedloom.engine.assembly import Plan
 from fedloom.errors import FedloomError
 from fedloom.messages import CohortLost, NothingToAverage, Weighted, flatten, payload_bytes
-from fedloom.runtimes.calls import NOT_FINITE, WRONG_SHAPE, Answer, Call, Replies
+from fedloom.runtimes.calls import WRONG_SHAPE, Answer, Call, Replies
 from fedloom.runtimes.client_state import StatesElsewhere
 from fedloom.runtimes.host import Host, fault_in, update_shapes
 from fedloom.tasks.targets import Sums
@@ -134,10 +134,7 @@ class SiteRuntime:
             return WRONG_SHAPE
 
     def _odd_sums(self, sums: Any) -> str | None:
-        leaves, outline = flatten(sums)
-        if form_of(leaves, outline) != self._sums_form:
-            return WRONG_SHAPE
-        return None if all(map(is_finite, leaves)) else NOT_FINITE
+        return fault_unless_finite(sums) if form_of(*flatten(sums)) == self._sums_form else WRONG_SHAPE
 
     @cached_property
     def _sums_form(self) -> Any:

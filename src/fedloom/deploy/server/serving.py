@@ -41,7 +41,7 @@ from fedloom.training.network import Network
 log = logging.getLogger("fedloom")
 
 _LAST_CALL_SECONDS = 10.0
-_SHARED_SUMMARY = ("rounds", "seconds", "model_sha256", "test", "stopped", "best_round", "parameters")
+_SHARED_SUMMARY = ("rounds", "seconds", "model_sha256", "test", "stopped", "parameters")
 
 
 def deploy_settings(job: Job, sites: int) -> Deploy:

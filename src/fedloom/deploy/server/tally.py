@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from fedloom.aggregation.total import is_finite
 from fedloom.deploy.protocol import Score, Statistic, Step, Unusable
+from fedloom.messages import flatten
 from fedloom.runtimes.calls import NOT_FINITE, WRONG_SHAPE
 
 _CAUSES = {"values": NOT_FINITE, "shapes": WRONG_SHAPE, "protocol": "it could not take part in the masking"}
@@ -35,6 +37,10 @@ class Tally:
     @property
     def sites(self) -> list[str]:
         return [site for _, sites, _ in self.replies for site in sites]
+
+
+def fault_unless_finite(content: Any) -> str | None:
+    return None if all(map(is_finite, flatten(content)[0])) else NOT_FINITE
 
 
 class TooFewReplies(Exception):

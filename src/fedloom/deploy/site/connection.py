@@ -59,7 +59,7 @@ class Connection:
 
     def persist(self, attempt: Callable[[], T], seconds: float, remedy: str = "") -> T:
         """Tries until the server answers."""
-        began, reasons = time.monotonic(), set[str]()
+        began, has_told = time.monotonic(), False
         while True:
             try:
                 return attempt()
@@ -70,9 +70,9 @@ class Connection:
                         f"No server answered at {self._route} in {seconds:,.0f} s ({reason}). "
                         f"Run the same command to try again.{remedy}"
                     ) from None
-                if not reasons:
+                if not has_told:
                     self._say(f"Waiting up to {seconds:,.0f} s for {self._route} ({reason}).")
-                reasons.add(reason)
+                has_told = True
                 longest = max(_USUAL_PAUSE, min(_LONGEST_PAUSE, waited / 60))
                 self._stopped.wait(min(longest, _SHORTEST_PAUSE + waited / 2))
 
