@@ -6,7 +6,7 @@ import dataclasses
 import re
 import unicodedata
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
@@ -93,6 +93,23 @@ class Pictures:
 
 
 @dataclass(frozen=True)
+class Lists:
+    """Any number of texts in each row: words, tags, answers or earlier turns."""
+
+    rows: Array  # of tuples
+
+    @classmethod
+    def of(cls, rows: Iterable[Iterable[str]]) -> Lists:
+        return cls(np.fromiter(map(tuple, rows), object))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, rows: Rows) -> Lists:
+        return Lists(self.rows[rows])
+
+
+@dataclass(frozen=True)
 class Unusable:
     """A column of a type that no task reads. It is an error only if the job needs it."""
 
@@ -102,7 +119,7 @@ class Unusable:
         return self
 
 
-Column = Array | Text | Dates | Pictures | Unusable
+Column = Array | Text | Dates | Pictures | Lists | Unusable
 
 
 @dataclass(frozen=True)
@@ -216,6 +233,18 @@ class Table:
         if not isinstance(column, Text):
             raise FedloomError(f"{self.name}: column {name!r} should hold one name or number in each row.")
         return column
+
+    def texts(self, name: str) -> list[str]:
+        """Each row's text. A gap is empty, and a list has a line for each item."""
+        if isinstance(column := self.column(name), Lists):
+            return ["\n".join(row) for row in column.rows]
+        return [text or "" for text in self.text(name).values()]
+
+    def lists(self, name: str) -> list[tuple[str, ...]]:
+        """Each row's items. A text is cut at white space."""
+        if isinstance(column := self.column(name), Lists):
+            return column.rows.tolist()
+        return [tuple(text.split()) for text in self.texts(name)]
 
     def numbers(self, name: str) -> Array:
         """The column as numbers, with NaN for gaps."""

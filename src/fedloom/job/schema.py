@@ -1,6 +1,6 @@
 """Every key of a job. A key left as None gets a default that suits the data, the model and the algorithm."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -13,7 +13,9 @@ Positive = Annotated[float, Field(gt=0)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Name = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
 Names = Annotated[list[Name], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
-TaskName = Literal["image-classification", "tabular-classification", "tabular-regression"]
+TextTaskName = Literal["text-classification", "sequence-tagging", "question-answering", "seq2seq", "language-modeling"]
+TaskName = Literal["image-classification", "tabular-classification", "tabular-regression"] | TextTaskName
+TEXT_TASKS: tuple[str, ...] = get_args(TextTaskName)
 
 
 def _known_encoding(name: str) -> str:
@@ -35,10 +37,13 @@ class Reading(Settings):
     day_first: bool | None = None
     missing: Names | None = None
     image_folder: str | None = None
+    dialogue: Name | None = None
+    preprocess: str | None = None
 
 
 class Data(Reading):
     task: TaskName | None = None
+    own_task: str | None = None
     train: Names | None = None
     test: Names | None = None
     validation: Names | None = None
@@ -51,10 +56,19 @@ class Data(Reading):
     classes: list[str | int] | None = None
     scale: bool | None = None
     image_size: Annotated[list[Count], Field(min_length=2, max_length=2)] | None = None
+    max_length: Annotated[int, Field(ge=8)] | None = None
+    max_target_length: Annotated[int, Field(ge=2)] | None = None
+    prefix: str | None = None
+    beams: Annotated[int, Field(ge=1, le=64)] | None = None
     test_fraction: Fraction | None = None
     validation_fraction: Fraction | None = None
     imbalance: Annotated[float, Field(ge=1)] = 1.0
     split_seed: Seed | None = None
+
+    @property
+    def has_classes(self) -> bool:
+        """Each row has one class."""
+        return str(self.task).endswith("-classification") and not self.own_task
 
 
 class Server(Settings):
