@@ -7,13 +7,14 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedloom.data import numbers
+from fedloom.data import numbers, prose
 from fedloom.data.arrow import release_memory, text_column, unique_names
 from fedloom.data.cells import typed
 from fedloom.data.reading import Options, is_id_name
@@ -42,6 +43,9 @@ class Block:
     def row(self, index: int) -> list[str]:
         return [(column[index].as_py() or "").strip() for column in self.columns]
 
+    def sample(self, column: int) -> list[str | None]:
+        return self.columns[column][:: 1 + len(self.places) // prose.SAMPLE].to_pylist()
+
     def keeping(self, kept: Array) -> "Block":
         return self if kept.all() else Block([column.filter(kept) for column in self.columns], self.places[kept])
 
@@ -57,7 +61,7 @@ class Grid:
 
 
 def read_grid(grid: Grid, options: Options) -> Table:
-    as_text = {index for index, name in enumerate(grid.header) if options.keeps_text(name)}
+    as_text = {index for index, name in enumerate(grid.header) if _stays_text(name, options)}
     while True:
         reader = _Reader(grid, options, as_text)
         if not (late := reader.read()):
@@ -82,6 +86,10 @@ def read_grid(grid: Grid, options: Options) -> Table:
     table = Table.of(unique_names(grid.name, columns), Source(grid.name, np.concatenate(reader.places, dtype=np.int32)))
     table = typed(table, options, grid.folder, reader.mark, grid.point_is_safe)
     return _without_sums(table) if grid.is_sheet else table
+
+
+def _stays_text(name: str, options: Options) -> bool:
+    return options.keeps_text(name) or options.is_free_text(name, list)
 
 
 def _without_sums(table: Table) -> Table:
@@ -167,9 +175,18 @@ class _Reader:
             total = _TOTAL.fullmatch(cells[0]) and not any(cells[0] in block.row(i) for i in range(index)[-50:])
             if not (total or (len(row) > 2 and len(cells) == 1 and is_note(cells[0]))):
                 break
+            if self._holds_free_text(block, row):
+                break
             kept[index] = False
             self.notes.append(skipped_note(self._grid.name, block.places[index], cells[0]))
         return block.keeping(kept)
+
+    def _holds_free_text(self, block: Block, row: list[str]) -> bool:
+        """Such a row is an example, though it may read like a note. Any column of a text task might be its input."""
+        return any(
+            cell and self._options.is_free_text(name, partial(block.sample, index))
+            for index, (name, cell) in enumerate(zip(self._grid.header, row, strict=True))
+        )
 
     def _convert(self, block: Block) -> list[Array | pa.Array]:
         return [cells if index in self._as_text else self._plain(cells) for index, cells in enumerate(block.columns)]

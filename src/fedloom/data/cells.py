@@ -35,7 +35,7 @@ def typed(
     columns = dict(table.columns)
     texts: dict[str, _Cells] = {}
     for name, column in columns.items():
-        if isinstance(column, Text) and not column.declared:
+        if isinstance(column, Text) and not (column.declared or options.is_free_text(name, column.sample)):
             is_tidy = not numbers.matches(pa.array(column.names, pa.large_string()), _UNTIDY).any()
             columns[name] = tidy = column if is_tidy else column.renamed(_tidy)
             if not options.keeps_text(name):

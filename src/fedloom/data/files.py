@@ -27,6 +27,7 @@ _READERS = {
     "excel.read_workbook": (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"),
     "records.read_json": (".json", ".jsonl", ".ndjson"),
     "arrow.read_parquet": (".parquet", ".pq"),
+    "conll.read_conll": (".conll", ".conllu", ".conllup", ".conll03", ".iob", ".iob2", ".bio", ".bioes"),
 }
 _SHARD = re.compile(r"-\d+-of-\d+|^part[-_.]\d")
 _SPLITS = {"train": "train|training", "test": "test|testing", "validation": "val|valid|validation|dev"}

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from fedloom.data.arrays import from_arrays
+from fedloom.data.reading import LABEL as LABEL
 from fedloom.data.reading import Options
 from fedloom.data.table import Array, Dates, Pictures, Table, Text
 from fedloom.errors import FedloomError
-
-LABEL = "(label)"  # the column for labels that come beside a data frame
 
 
 def from_memory(data: Any, name: str, options: Options) -> dict[str, Table]:

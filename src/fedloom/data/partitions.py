@@ -9,7 +9,7 @@ from numpy.random import Generator
 
 from fedloom.data.splits import shuffled_ranks
 from fedloom.data.table import Array
-from fedloom.job.schema import Count, Name, Positive
+from fedloom.job.schema import Count, Name, NonNegative, Positive
 from fedloom.job.settings import JobError, Settings
 
 
@@ -124,6 +124,17 @@ class LabelMix(Dealt):
         return owners
 
 
+class Cluster(LabelMix):
+    """A mix of topics, which k-means finds among sentence embeddings. With alpha = 0, each client is one cluster."""
+
+    alpha: NonNegative = 1.0
+    clusters: Count | None = None
+    model: str = "hf:sentence-transformers/all-MiniLM-L6-v2"
+
+    def owners(self, labels: Array, count: int, rng: Generator) -> Array:
+        return super().owners(labels, count, rng) if self.alpha else labels.astype(np.int64)
+
+
 class Shards(Dealt):
     """Rows are sorted by label and cut into equal shards; each client draws `per_client` of them."""
 
@@ -158,6 +169,7 @@ PARTITIONS: dict[str, type[Partition]] = {
     "label-mix": LabelMix,
     "quantity": Quantity,
     "shards": Shards,
+    "cluster": Cluster,
     "column": ByColumn,
     "file": ByFile,
 }

@@ -1,24 +1,21 @@
 """Decides which columns are the inputs, the label and the group, and which task they pose, where the job is silent."""
 
-import logging
 import re
 import unicodedata
 
 import numpy as np
 
-from fedloom.data.memory import LABEL
-from fedloom.data.reading import PEOPLE, Options, is_id_name
+from fedloom.data.labels import split_by_label as split_by_label
+from fedloom.data.labels import without_zero_fraction
+from fedloom.data.reading import LABEL, LABEL_NAMES, PEOPLE, PLACES, is_id_name
 from fedloom.data.sources import HOLDER
-from fedloom.data.table import Pictures, Table, Text, column_key, natural_order
-from fedloom.errors import FedloomError, suggest
-from fedloom.job.schema import Data, TaskName
+from fedloom.data.table import Lists, Pictures, Table, Text, Unusable, column_key, natural_order
+from fedloom.data.text_roles import TextColumns
+from fedloom.errors import suggest
+from fedloom.job.schema import TEXT_TASKS, Data, TaskName
 from fedloom.job.settings import JobError
 
-log = logging.getLogger("fedloom")
-
-LABEL_NAMES = ("label", "labels", "y", "target", "class", "finelabel", "outcome")
-_PLACES = "site|hospital|clinic|cent(er|re)|client|branch|institution|facility"
-_NOT_PEOPLE = re.compile(rf"{_PLACES}|store|region|type|category|class|unnamed|index|idx|row")
+_NOT_PEOPLE = re.compile(rf"{PLACES}|store|region|type|category|class|unnamed|index|idx|row")
 _TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _FEW_CLASSES = 20
 _FEWEST_GROUPS = 5
@@ -40,7 +37,8 @@ def assign_roles(data: Data, table: Table, partition_column: str | None, keep_or
             raise JobError(f"{key}: {table.name} has no column {name!r}. {suggest(name, known, 'columns')}")
         return spelling
 
-    names = {key: found(f"data.{key}", name) for key in ("label", "id", "group") if (name := getattr(data, key))}
+    single = ("label", "id", "group", "dialogue")
+    names = {key: found(f"data.{key}", name) for key in single if (name := getattr(data, key))}
     lists = {
         key: [found(f"data.{key}", n) for n in getattr(data, key)]
         for key in ("input", "categorical", "ignore")
@@ -48,13 +46,37 @@ def assign_roles(data: Data, table: Table, partition_column: str | None, keep_or
     }
     data = data.model_copy(update=names | lists)
     client_column = found("clients.partition.column", partition_column) if partition_column else None
-    label = data.label or guess_label(table)
-    if label in (data.input or []):
+    others = {data.label, data.id, data.group, data.dialogue, client_column, HOLDER, *(data.ignore or [])}
+    free = [n for n in table.columns if n not in others and (n in (data.categorical or []) or not is_id(table, n))]
+    task, inputs, label = _text_roles(data, table, free) or _table_roles(data, table, free, keep_order)
+    if label in inputs and task != "language-modeling":
         raise JobError(f"data.input holds the label column {label!r}. Remove it there.")
-    others = {label, data.id, data.group, client_column, HOLDER, *(data.ignore or [])}
-    inputs = data.input or [
-        n for n in table.columns if n not in others and (n in (data.categorical or []) or not is_id(table, n))
-    ]
+    if data.dialogue and task != "seq2seq":
+        raise JobError(f"data.dialogue gives earlier turns to seq2seq, but the task is {task}. Remove it.")
+    group = data.dialogue or _guess_group(data, table, label, client_column) if data.group is None else data.group
+    return data.model_copy(update={"label": label, "input": inputs, "task": task, "group": group})
+
+
+def _text_roles(data: Data, table: Table, free: list[str]) -> tuple[TaskName, list[str], str] | None:
+    if data.task not in TEXT_TASKS and (data.task or any(holds_images(table, name) for name in data.input or free)):
+        return None
+    columns = TextColumns(data, table, free)
+    if (task := data.task or columns.guess_task()) is None:
+        return None
+    inputs, label = columns.roles(task)
+    label = label or guess_label(table)
+    if (
+        not data.task
+        and task == "text-classification"
+        and _guess_task(data, table, label, False).endswith("regression")
+    ):
+        return None
+    return task, inputs, label
+
+
+def _table_roles(data: Data, table: Table, free: list[str], keep_order: bool) -> tuple[TaskName, list[str], str]:
+    label = data.label or guess_label(table)
+    inputs = data.input or [name for name in free if name != label]
     if not (data.input or keep_order):
         by_key = {column_key(name): name for name in inputs}
         inputs = [by_key[key] for key in natural_order(list(by_key))]
@@ -66,8 +88,7 @@ def assign_roles(data: Data, table: Table, partition_column: str | None, keep_or
         if len(images) != 1:
             raise JobError(f"{table.name} has {len(images)} image columns. Name one in data.input, or set data.task.")
         inputs = images
-    group = _guess_group(data, table, label, client_column) if data.group is None else data.group
-    return data.model_copy(update={"label": label, "input": inputs, "task": task, "group": group})
+    return task, inputs, label
 
 
 def is_id(table: Table, name: str) -> bool:
@@ -86,49 +107,13 @@ def is_id(table: Table, name: str) -> bool:
 
 
 def names_a_place(name: str) -> bool:
-    return bool(re.fullmatch(rf"({_PLACES})(id|name|code|no)?", column_key(name)))
-
-
-def split_by_label(table: Table, label: str, options: Options, classes: list[str] | None) -> tuple[Table, Table | None]:
-    """The rows with a label, and those without. `classes` are the known ones, or None if the label is a number."""
-    if classes is None:
-        present = ~np.isnan(table.numbers(label).reshape(len(table), -1)).any(axis=1)
-    else:
-        table = _with_clean_labels(table, label, options, classes)
-        present = table.text(label).codes >= 0
-    if present.all():
-        return table, None
-    if not present.any():
-        raise FedloomError(f"{table.name}: no row has a label in {label!r}. Images need a folder for each class.")
-    first = table.error_at(int(present.argmin()), "no label")
-    log.warning(
-        f"{first}. In all, {(~present).sum():,} of {len(table):,} rows have none; they are not trained on or scored."
-    )
-    return table.take(np.flatnonzero(present)), table.take(np.flatnonzero(~present))
-
-
-def _with_clean_labels(table: Table, label: str, options: Options, classes: list[str]) -> Table:
-    """Makes class labels text, and the usual spellings of "missing" gaps, unless they are among `classes`."""
-    text = table.text(label)
-    if text.declared:
-        return table
-    present = [name for name in text.names if name.lower() not in options.category_gaps]
-    numeric = all(re.fullmatch(r"-?\d+([.,]\d+)?", name) for name in present)
-    gaps = set(options.number_gaps if numeric and len(present) > 1 else options.label_gaps)
-    gaps |= set() if "+" in text.names else {"-"}
-    clean = text.renamed(lambda name: None if name.lower() in gaps and name not in classes else _whole(name))
-    return table.replacing(label, clean)
+    return bool(re.fullmatch(rf"({PLACES})(id|name|code|no)?", column_key(name)))
 
 
 def loosely(name: str) -> str:
     """Equal for spellings of one name that differ in letter case, in character width, or by a closing full stop."""
-    plain = _whole(unicodedata.normalize("NFKC", name).casefold().removesuffix(".") or name)
+    plain = without_zero_fraction(unicodedata.normalize("NFKC", name).casefold().removesuffix(".") or name)
     return _TRUTH.get(plain, plain)
-
-
-def _whole(name: str) -> str:
-    """1.0 as 1: pandas writes whole numbers so once a column has a gap."""
-    return found[1] if name.endswith("0") and (found := re.fullmatch(r"(-?\d+)[.,]0", name)) else name
 
 
 def guess_label(table: Table) -> str:
@@ -148,6 +133,7 @@ def _guess_group(data: Data, table: Table, label: str, client_column: str | None
         and is_id(table, n)
         and not _NOT_PEOPLE.search(column_key(n))
         and not holds_images(table, n)
+        and not isinstance(table.columns[n], Lists | Unusable)
     ]
     repeated = {}
     for name in dict.fromkeys([data.id, *guessed] if data.id else guessed):
@@ -172,7 +158,8 @@ def holds_images(table: Table, name: str) -> bool:
 
 
 def _guess_task(data: Data, table: Table, label: str, has_images: bool) -> TaskName:
-    if data.classes is None and label not in (data.categorical or []) and _is_quantity(table, label, has_images):
+    is_open = not data.own_task and data.classes is None and label not in (data.categorical or [])
+    if is_open and _is_quantity(table, label, has_images):
         return "tabular-regression"
     return "image-classification" if has_images else "tabular-classification"
 

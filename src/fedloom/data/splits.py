@@ -1,5 +1,7 @@
 """Choosing rows: held-out sets, the server's labels and long tails. `labels` are class numbers from 0."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from fedloom.data.table import Array
@@ -20,6 +22,23 @@ def groups_of(members: Array) -> tuple[Array, Array]:
     _, first, group = np.unique(members, return_index=True, return_inverse=True)
     order = np.argsort(first)
     return first[order], np.argsort(order)[group]
+
+
+def joined_groups(groups: Array, ties: Sequence[Array]) -> Array:
+    """Merges groups that have rows of one tie. A tie that would leave most rows in one group is passed over."""
+    for tie in ties:
+        merged, previous = groups_of(groups)[1], None
+        while not np.array_equal(merged, previous):  # type: ignore[arg-type]
+            previous, merged = merged, _least_of_group(_least_of_group(merged, tie), groups)
+        if 2 * np.bincount(merged).max() <= len(merged):
+            groups = merged
+    return groups
+
+
+def _least_of_group(values: Array, groups: Array) -> Array:
+    least = np.full(groups.max() + 1, values.max())
+    np.minimum.at(least, groups, values)
+    return least[groups]
 
 
 def hold_out(labels: Array, fraction: float, rng: np.random.Generator) -> Array:

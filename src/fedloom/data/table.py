@@ -60,8 +60,14 @@ class Text:
         names = [name for name in dict.fromkeys(new) if name is not None]
         return dataclasses.replace(self, codes=Text(self.codes, new).positions_in(names), names=names)
 
+    def sample(self) -> list[str | None]:
+        """Some hundred rows, evenly spaced."""
+        return self[:: 1 + len(self) // 300].values().tolist()
+
     def values(self) -> Array:
         """Each row's name, or None."""
+        if len(self.names) > len(self):  # a few rows of a column of free text
+            return np.array([self.names[code] if code >= 0 else None for code in self.codes.tolist()], object)
         return np.array([*self.names, None], object)[self.codes]
 
 
@@ -110,13 +116,30 @@ class Lists:
 
 
 @dataclass(frozen=True)
+class Answers(Lists):
+    """Pieces of another column's text."""
+
+    starts: Array  # of tuples: each answer's first character, or -1 where that is not known
+
+    @classmethod
+    def placed(cls, rows: Iterable[Sequence[tuple[str, int]]]) -> Answers:
+        pairs = list(rows)
+        texts, starts = (np.fromiter((tuple(pair[side] for pair in row) for row in pairs), object) for side in (0, 1))
+        return cls(texts, starts)
+
+    def __getitem__(self, rows: Rows) -> Answers:
+        return Answers(self.rows[rows], self.starts[rows])
+
+
+@dataclass(frozen=True)
 class Unusable:
     """A column of a type that no task reads. It is an error only if the job needs it."""
 
     kind: str
+    values: Array | None = None  # as Python objects, for a user's own preprocessing
 
     def __getitem__(self, rows: Rows) -> Unusable:
-        return self
+        return self if self.values is None else Unusable(self.kind, self.values[rows])
 
 
 Column = Array | Text | Dates | Pictures | Lists | Unusable
@@ -244,6 +267,8 @@ class Table:
         """Each row's items. A text is cut at white space."""
         if isinstance(column := self.column(name), Lists):
             return column.rows.tolist()
+        if isinstance(column, np.ndarray) and column.ndim == 2:  # numbered tags, in sentences of one length
+            return [tuple(f"{value:g}" for value in row) for row in column.tolist()]
         return [tuple(text.split()) for text in self.texts(name)]
 
     def numbers(self, name: str) -> Array:
@@ -254,7 +279,8 @@ class Table:
         if isinstance(column, Dates):
             return column.as_numbers()
         if not isinstance(column, np.ndarray):
-            kind = column.kind if isinstance(column, Unusable) else "images"
+            kind = "lists of unequal length or of text" if isinstance(column, Lists) else "images"
+            kind = column.kind if isinstance(column, Unusable) else kind
             raise FedloomError(f"{self.name}: column {name!r} holds {kind}, not numbers. List it in data.ignore.")
         return column
 

@@ -19,3 +19,13 @@ def open_text(path: Path, encoding: str | None) -> Iterator[io.TextIOWrapper]:
             f"{path} is not {encoding or 'UTF-8'} text ({getattr(error, 'reason', error)}). Set data.encoding to its "
             'encoding, such as "cp1252" or "utf-16", or save it as UTF-8.'
         ) from None
+
+
+def read_lines(path: Path, encoding: str | None, most_characters: int = -1) -> list[str]:
+    """Only a line feed ends a line, as for `wc -l`: texts hold other breaks, which would put parallel files askew."""
+    with open_text(path, encoding) as file:
+        content = file.read(most_characters)
+    if "\0" in content[:1000] and content.count("\0", 0, 1000) > len(content[:1000]) // 10:
+        raise FedloomError(f'{path} is not {encoding or "UTF-8"} text. If it is UTF-16, set data.encoding = "utf-16".')
+    lines = content.replace("\r\n", "\n").split("\n" if "\n" in content else "\r")
+    return lines[:-1] if not lines[-1] or (len(content) == most_characters and len(lines) > 1) else lines

@@ -6,6 +6,7 @@ from fedloom import seeds
 from fedloom.data import splits
 from fedloom.data.sources import HOLDER
 from fedloom.data.table import Array, Table
+from fedloom.data.values import text_of
 from fedloom.job.schema import Data
 from fedloom.job.settings import JobError
 from fedloom.tasks.targets import Classes
@@ -17,11 +18,9 @@ def hold_out(
     data: Data, table: Table, classes: Classes | None, owner_column: str | None = None, server_labels: int = 0
 ) -> dict[str, Table]:
     """The tables train, and those of test, server and validation that the job sets aside."""
-    strata, people, rows = (
-        strata_of(table, data, classes),
-        people_of(table, data),
-        np.arange(len(table), dtype=np.int32),
-    )
+    strata = classes.encode(table) if classes else np.zeros(len(table), np.int8)
+    people, rows = people_of(table, data), np.arange(len(table), dtype=np.int32)
+    ties = _ties(table, data)
     # Every client gives up its share of every class, so that each has held-out rows of its own.
     owners = table.text(owner_column).codes.astype(np.int64) + 1 if owner_column else np.zeros(len(table), np.int8)
     cells = owners * (strata.max() + 1) + strata if classes else owners
@@ -43,10 +42,15 @@ def hold_out(
         if fraction:
             # Files are split one by one, as the sites that hold them will do it.
             blocks = np.split(rows, np.flatnonzero(np.diff(owners[rows])) + 1) if separate else [rows]
-            set_aside(name, np.concatenate([_share(cells[own], people[own], fraction, rng(name)) for own in blocks]))
+            units = [splits.joined_groups(people[own], [tie[own] for tie in ties]) for own in blocks]
+            shares = [_share(cells[own], unit, fraction, rng(name)) for own, unit in zip(blocks, units, strict=True)]
+            set_aside(name, np.concatenate(shares))
 
     if classes is None and (server_labels or data.imbalance > 1):
-        raise JobError("data.imbalance and server.labels_per_class need classes, but the task is regression.")
+        raise JobError(
+            f"data.imbalance and server.labels_per_class need classes, but {data.own_task or data.task} has none. "
+            "Remove them."
+        )
     set_share_aside("test", data.test_fraction)
     if classes and server_labels:
         counts = np.bincount(strata[rows], minlength=classes.outputs)
@@ -68,19 +72,22 @@ class TooFewRows(JobError):
     """Every class would lose its last row."""
 
 
-def strata_of(table: Table, data: Data, classes: Classes | None) -> Array:
-    assert data.label
-    if classes:
-        return classes.encode(table)
-    values = table.numbers(data.label).reshape(len(table), -1)
-    table.refuse(np.isinf(values), f"the label {data.label!r} is infinite. Correct it, or leave it empty.")
-    return splits.quantile_bins(values[:, 0].astype(np.float64))
-
-
 def people_of(table: Table, data: Data) -> Array:
     """A number for each row that is shared by the rows of one group."""
-    codes = table.text(data.group).codes if data.group else np.full(len(table), -1)
-    return np.where(codes < 0, codes.max() + 1 + np.arange(len(table)), codes)
+    return _apart_where_empty(table.text(data.group).codes if data.group else np.full(len(table), -1))
+
+
+def _ties(table: Table, data: Data) -> list[Array]:
+    """Other numbers that rows share if the model would be scored on what it had seen, were they split."""
+    ties = [table.text(data.dialogue).codes] if data.dialogue and table.find(data.dialogue) else []
+    if data.task in ("seq2seq", "question-answering") and data.input:
+        names = data.input if data.task == "seq2seq" else data.input[-1:]
+        ties.append(text_of(["\0".join(parts) for parts in zip(*map(table.texts, names), strict=True)]).codes)
+    return list(map(_apart_where_empty, ties))
+
+
+def _apart_where_empty(codes: Array) -> Array:
+    return np.where(codes < 0, codes.max() + 1 + np.arange(len(codes)), codes)
 
 
 def _share(cells: Array, people: Array, fraction: float, rng: np.random.Generator) -> Array:

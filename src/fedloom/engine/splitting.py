@@ -1,6 +1,5 @@
 """Reads a job's rows, sets some aside for scoring and for the server, and deals the rest to clients."""
 
-import dataclasses
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,13 +9,26 @@ import numpy as np
 from fedloom import seeds
 from fedloom.data import roles, splits
 from fedloom.data.limits import MOST_CLASSES
-from fedloom.data.partitions import ByColumn, ByFile, Dealt, Iid, Partition, Population
-from fedloom.data.reading import Options, is_id_name
+from fedloom.data.partitions import (
+    ByColumn,
+    ByFile,
+    Cluster,
+    Dealt,
+    Dirichlet,
+    Iid,
+    LabelMix,
+    Partition,
+    Population,
+    Shards,
+)
+from fedloom.data.reading import LABEL_NAMES, Options, is_id_name
 from fedloom.data.sources import HOLDER, Loaded, load_files, load_objects
+from fedloom.data.strata import stand_in_classes
 from fedloom.data.table import Array, Table, Text, column_key, natural_order
 from fedloom.engine import defaults
-from fedloom.engine.holding_out import hold_out, people_of, strata_of
+from fedloom.engine.holding_out import hold_out, people_of
 from fedloom.engine.parts import Given, Parts, described
+from fedloom.engine.topics import topics_of
 from fedloom.job.schema import Clients, Data, Job
 from fedloom.job.settings import JobError
 from fedloom.tasks.learning import checked_classes, declared_classes, distinct_classes
@@ -35,10 +47,11 @@ class Division:
     clients: Clients  # filled in
     classes: Classes | None
     population: Population
-    strata: Array  # each training row's class, or for regression its tenth of the label's range
+    strata: Array  # each training row's class, or what stands in for one: a cluster, a set of entities, a range
     client_names: list[str] | None  # where the data gives names that are safe to show
     test_owners: Array | None  # each test row's client or -1, where the data says
     unlabeled_owners: Array | None
+    strata_names: list[str] | None = None  # None where the strata are ranges of a number
 
     @property
     def class_names(self) -> list[str] | None:
@@ -63,20 +76,31 @@ def divide(
     data = defaults.held_out(job, data.filled(scale=not as_given), tables.keys())
 
     tables = set_unlabelled_aside(data, tables, options)
-    classes = None if data.task == "tabular-regression" else _classes(data, tables["train"], by_value=as_given)
+    classes = _classes(data, tables["train"], by_value=as_given) if data.has_classes else None
     partition = parts.partition or _default_partition(job.clients, sources["train"])
     owner_column = client_column or (HOLDER if isinstance(partition, ByFile) else None)
     _warn_of_shared_groups(data, tables)
     tables |= hold_out(data, tables["train"], classes, owner_column, job.server.labels_per_class)
 
     train = tables["train"]
-    strata = strata_of(train, data, classes)
+    strata, strata_names = (classes.encode(train), classes.names) if classes else stand_in_classes(train, data)
     if classes:
         _warn_of_unshared_classes(train, strata)
     names = test_owners = unlabeled_owners = None
     unlabeled = tables.get("unlabeled")
     if isinstance(partition, Dealt):
-        population = _deal(partition, job.clients, data, train, strata)
+        first, person = splits.groups_of(people_of(train, data))
+        count = _client_count(partition, job.clients, data, len(train), len(first))
+        if isinstance(partition, Cluster):
+            strata = topics_of(train, data, partition.clusters if partition.alpha else count, partition.model)
+            strata_names = [f"cluster {number + 1}" for number in range(strata.max() + 1)]
+        elif isinstance(partition, Dirichlet | LabelMix | Shards) and not classes and not strata.any():
+            raise JobError(
+                f"clients.partition deals rows by their class, but nothing in {train.name} stands in for one. "
+                'To give clients different topics, use the partition "cluster"; for different sizes, "quantity".'
+            )
+        dealt = partition.deal(strata[first], count, seeds.stream(data.split_seed or 0, "partition"))
+        population = Population.from_owners(dealt.owners()[person])
         unlabeled_owners = _follow_groups(data, train, population, unlabeled) if unlabeled else None
     else:
         assert owner_column
@@ -96,13 +120,14 @@ def divide(
     )
     if test_owners is not None and test_owners.max() < 0:
         test_owners = None
-    return Division(data, clients, classes, population, strata, names, test_owners, unlabeled_owners), tables
+    division = Division(data, clients, classes, population, strata, names, test_owners, unlabeled_owners, strata_names)
+    return division, tables
 
 
 def text_columns(data: Data, client_column: str | None) -> frozenset[str]:
-    is_class = data.classes is not None or data.task in ("image-classification", "tabular-classification")
-    labels = ([data.label] if data.label else roles.LABEL_NAMES) if is_class else []
-    names = (data.id, data.group, client_column, *(data.categorical or []), *labels)
+    is_class = data.has_classes or (data.classes is not None and not data.own_task)
+    labels = ([data.label] if data.label else LABEL_NAMES) if is_class else []
+    names = (data.id, data.group, data.dialogue, client_column, *(data.categorical or []), *labels)
     return frozenset(column_key(name) for name in names if name)
 
 
@@ -149,7 +174,7 @@ def _read(
         if name == "train":  # what is a name in the training rows is one in the others too
             data = roles.assign_roles(data, source.table, client_column, keep_order)
             named = columns_of_names(source.table)
-            options = dataclasses.replace(options, text_columns=text_columns(data, client_column) | named)
+            options = Options(data, text_columns(data, client_column) | named)
     return data, sources, options
 
 
@@ -159,11 +184,9 @@ def _is_plain_array(table: Table, inputs: list[str]) -> bool:
 
 
 def set_unlabelled_aside(data: Data, tables: dict[str, Table], options: Options) -> dict[str, Table]:
-    assert data.label
     result = {}
     for name, table in tables.items():
-        classes = None if data.task == "tabular-regression" else [str(name) for name in data.classes or []]
-        result[name], rest = roles.split_by_label(table, data.label, options, classes)
+        result[name], rest = roles.split_by_label(table, data, options)
         if rest is not None and name == "train":
             result["unlabeled"] = rest
     return result
@@ -208,11 +231,15 @@ def _default_partition(clients: Clients, train: Loaded) -> Partition:
     return Iid()
 
 
-def _deal(partition: Dealt, clients: Clients, data: Data, table: Table, strata: Array) -> Population:
-    first, person = splits.groups_of(people_of(table, data))
-    count = clients.count or max(clients.per_round or 1, min(len(first), defaults.client_count(data, len(table))))
-    population = partition.deal(strata[first], count, seeds.stream(data.split_seed or 0, "partition"))
-    return Population.from_owners(population.owners()[person])
+def _client_count(partition: Dealt, clients: Clients, data: Data, rows: int, groups: int) -> int:
+    if isinstance(partition, Cluster) and partition.clusters and not partition.alpha:
+        if clients.count not in (None, partition.clusters):
+            raise JobError(
+                f"with alpha = 0 each cluster is a client, but there are {partition.clusters} clusters and "
+                f"clients.count = {clients.count}. Remove one of the two."
+            )
+        return partition.clusters
+    return clients.count or max(clients.per_round or 1, min(groups, defaults.client_count(data, rows)))
 
 
 def _follow_groups(data: Data, train: Table, population: Population, unlabeled: Table) -> Array:
