@@ -5,16 +5,15 @@ import re
 from fedloom.data.table import Answers, Lists, Table, column_key
 from fedloom.data.values import answer_pairs, values_of
 
-START_NAMES = ("answerstart", "answerstarts", "answersstart", "start", "startchar")
+_START_NAMES = ("answerstart", "answerstarts", "answersstart", "start", "startchar")
 
 
 def gold_answers(table: Table, context: str, label: str) -> list[list[tuple[str, int]]]:
     """Each row's pairs of text and first character. Those that are not in the context come last, and start at -1."""
     result = []
-    given = as_answers(table, label)
-    for row, (passage, texts, starts) in enumerate(zip(table.texts(context), given.rows, given.starts, strict=True)):
+    for row, (passage, given) in enumerate(zip(table.texts(context), as_answers(table, label).pairs(), strict=True)):
         pairs = []
-        for text, start in zip(texts, starts, strict=True):
+        for text, start in given:
             if start >= 0 and not passage.startswith(text, start):
                 raise table.error_at(row, _misplaced(table, row, passage, text, start))
             if text.strip():
@@ -28,7 +27,7 @@ def as_answers(table: Table, label: str) -> Answers:
     if isinstance(column := table.column(label), Answers):
         return column
     texts = column.rows if isinstance(column, Lists) else table.texts(label)
-    beside = next((name for name in table.columns if column_key(name) in START_NAMES), None)
+    beside = next((name for name in table.columns if column_key(name) in _START_NAMES), None)
     starts = values_of(table.columns[beside], len(table)) if beside else [None] * len(table)
     return Answers.placed(answer_pairs({"text": t, "answer_start": s}) for t, s in zip(texts, starts, strict=True))
 

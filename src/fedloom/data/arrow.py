@@ -1,7 +1,7 @@
 """Tables that come typed through Arrow: Parquet, Hugging Face data sets and data frames."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ from fedloom.data import limits
 from fedloom.data.cells import typed
 from fedloom.data.numbers import narrowed
 from fedloom.data.reading import Options
-from fedloom.data.table import Column, Dates, Pictures, Source, Table, Text, Unusable, column_key
+from fedloom.data.table import Column, Dates, Lists, Pictures, Source, Table, Text, Unusable, column_key
+from fedloom.data.values import nested_column
 from fedloom.errors import FedloomError, missing_extra
 
 
@@ -98,15 +99,20 @@ def _table(
         json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     )
     columns: list[tuple[str, Column]] = []
-    for name, values in content:
-        class_names = features[name].get("names") if isinstance(features.get(name), dict) else None
+    for name, values in _flattened(content):
+        class_names = _class_names(features.get(name))
         if class_names and pa.types.is_integer(values.type):
             codes = values.cast(pa.int64()).fill_null(-1).to_numpy()
             column: Column = Text(np.where((codes < 0) | (codes >= len(class_names)), -1, codes), class_names, True)
+        elif class_names and _is_list(values.type) and pa.types.is_integer(values.type.value_type):
+            named = dict(enumerate(class_names))
+            column = Lists.of([named.get(code, "") for code in row or ()] for row in values.to_pylist())
         elif options.keeps_text(name) and pa.types.is_integer(values.type) and values.null_count:
             column = text_column(values)  # as floats, long ids would lose digits
         else:
             column = _column(values, folder)
+        if isinstance(column, Unusable) and options.settings.preprocess:
+            column = Unusable(column.kind, np.fromiter(values.to_pylist(), object))
         if isinstance(column, np.ndarray) and column.ndim == 1 and not options.keeps_text(name):
             column = narrowed(column)
         if len(columns) % max(1, len(schema) // 8) == 0:
@@ -114,6 +120,26 @@ def _table(
         columns.append((name.strip(), column))
     release_memory()
     return typed(Table.of(unique_names(source.name, columns), source), options, folder)
+
+
+def _flattened(content: Iterable[tuple[str, pa.ChunkedArray]]) -> Iterator[tuple[str, pa.ChunkedArray]]:
+    """Objects become dotted columns, as in JSON, unless they are images."""
+    for name, values in content:
+        if pa.types.is_struct(values.type) and values.type.get_field_index("bytes") < 0:
+            yield from _flattened(zip((f"{name}.{field.name}" for field in values.type), values.flatten(), strict=True))
+        else:
+            yield name, values
+
+
+def _class_names(feature: Any) -> list[str] | None:
+    """Of a ClassLabel, or of a list of them."""
+    if isinstance(feature, list) and feature:
+        return _class_names(feature[0])
+    return feature.get("names") or _class_names(feature.get("feature")) if isinstance(feature, dict) else None
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
 
 def _column(column: pa.ChunkedArray, folder: Path | None) -> Column:
@@ -138,10 +164,14 @@ def _column(column: pa.ChunkedArray, folder: Path | None) -> Column:
         return Pictures(files)
     if types.is_binary(kind) or types.is_large_binary(kind):
         return Pictures(column.to_numpy())
-    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+    if _is_list(kind):
         lengths = pc.unique(pc.list_value_length(column)).to_pylist()
         values = _column(pc.list_flatten(column), folder)
         if len(lengths) == 1 and lengths[0] and isinstance(values, np.ndarray):
             return values.reshape(len(column), lengths[0], *values.shape[1:])
-        return Unusable("lists of unequal length or of text")
+        inner = kind.value_type
+        are_answers = types.is_struct(inner) and inner.get_field_index("answer_start") >= 0
+        if isinstance(values, Text) or types.is_integer(inner) or types.is_null(inner) or are_answers:
+            return nested_column(column.to_pylist())
+        return Unusable("lists of unequal length or of objects")
     return Unusable(f"values of type {kind}")

@@ -44,7 +44,7 @@ class Block:
         return [(column[index].as_py() or "").strip() for column in self.columns]
 
     def sample(self, column: int) -> list[str | None]:
-        return self.columns[column][:: 1 + len(self.places) // prose.SAMPLE].to_pylist()
+        return self.columns[column][prose.spaced(len(self.places))].to_pylist()
 
     def keeping(self, kept: Array) -> "Block":
         return self if kept.all() else Block([column.filter(kept) for column in self.columns], self.places[kept])

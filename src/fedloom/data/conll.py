@@ -64,7 +64,7 @@ def read_conll(path: Path, options: Options) -> Table:
         (i for i, name in names.items() if name == "form"), min(width - 1, 0 if counter is None else counter + 1)
     )
     places = np.array([f"line {sentence[0][0]}" for sentence in sentences], object)
-    return Table.of(_named(columns, names, words, options), Source(str(path), places))
+    return Table.of(_named(columns, names, words, options), Source(str(path), places, task="sequence-tagging"))
 
 
 def _sentences(lines: Sequence[str]) -> list[Sentence]:
@@ -153,13 +153,13 @@ def _named(
         names = {1: "pos", 2: "chunk"}
     universal = [index for index, name in names.items() if name == "upos"]
     tags = [index for index in spans if index not in chunks] or universal or list(after)[-1:]
-    places = {"tokens": words} | {"tags": index for index in tags[:1]}
+    places = {"tokens": words} | ({"tags": tags[0]} if tags else {})
     places |= {names.get(index, str(index + 1)): index for index in after if index in names or index not in tags[:1]}
     # A job, or a model that was trained on a table, may know these two by other names.
-    for name, usual, role in ((options.only_input, WORD_NAMES, "tokens"), (options.label, TAG_NAMES, "tags")):
+    for name, role in ((options.only_input, "tokens"), (options.label, "tags")):
         if name and column_key(name) not in map(column_key, places):
             if name.isdecimal() and 1 <= int(name) <= len(columns):
                 places[name] = int(name) - 1
-            elif role in places and (role == "tokens" or column_key(name) in usual):
+            elif role in places and (role == "tokens" or column_key(name) in TAG_NAMES):
                 places[name] = places[role]
     return {name: Lists.of(columns[index]) for name, index in places.items()}

@@ -21,6 +21,7 @@ from fedloom.data.reading import Options
 from fedloom.data.table import Table, Text
 from fedloom.data.text_files import open_text
 from fedloom.errors import FedloomError
+from fedloom.job.schema import TEXT_TASKS
 
 log = logging.getLogger("fedloom")
 
@@ -28,6 +29,7 @@ _DELIMITERS = "\t;|,"  # where two fit, the earlier is meant: commas also stand 
 _SAMPLE_CHARACTERS = 1 << 21
 _BLOCK_BYTES = 1 << 21
 _MOST_ODD_ROWS = 100_000
+_QUOTED = re.compile(r'"([^"]|"")*+" *')
 
 
 def read_delimited(path: Path, options: Options) -> Table:
@@ -44,21 +46,37 @@ def read_delimited(path: Path, options: Options) -> Table:
     announced = re.fullmatch(r'"?sep=(.)"?\s*', lines[0]) if lines else None  # Excel's own hint
     lines[:1] = ["\n"] if announced else lines[:1]
     delimiter = settings.delimiter or (announced[1] if announced else max(_DELIMITERS, key=partial(_fit, lines)))
-    rows, line_counts = _records(lines, delimiter)
+    quoted = delimiter != "\t" or not _has_bare_quotes(path, options)
+    rows, line_counts = _records(lines, delimiter, quoted)
     header = find_header(str(path), rows, settings.header_row)
     skipped_lines = line_counts[header.rows - 1] if header.rows else int(bool(announced))
     remarks: dict[int, str] = {}
-    blocks = partial(_blocks, path, settings.encoding, delimiter, header, skipped_lines, remarks)
+    blocks = partial(_blocks, path, settings.encoding, delimiter, quoted, header, skipped_lines, remarks)
     table = read_grid(Grid(str(path), path.parent, header.names, blocks, point_is_safe=delimiter != ";"), options)
     for place, text in remarks.items():
         log.warning(skipped_note(str(path), place, text))
-    _check_quotes(table, delimiter, len(header.names))
+    _check_quotes(table, delimiter, len(header.names), options)
     return table
 
 
-def _records(lines: list[str], delimiter: str) -> tuple[list[list[str]], list[int]]:
+def _has_bare_quotes(path: Path, options: Options) -> bool:
+    """Corpora are often written with tabs and no quoting, so that a quote which opens a cell is part of its text."""
+    if options.task not in (None, *TEXT_TASKS):
+        return False
+    widths, found = set(), False
+    with open_text(path, options.settings.encoding) as file:
+        for line in itertools.islice(file, None if options.task else 5 * SAMPLE_ROWS):
+            if line.strip():
+                widths.add(line.count("\t"))
+                cells = line.rstrip("\r\n").split("\t") if '"' in line else []
+                found = found or any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells)
+    return found and len(widths) == 1
+
+
+def _records(lines: list[str], delimiter: str, quoted: bool = True) -> tuple[list[list[str]], list[int]]:
     """The first rows, and the number of lines read up to the end of each."""
-    reader, rows, line_counts = csv.reader(lines, delimiter=delimiter), [], []
+    reader = csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE)
+    rows, line_counts = [], []
     try:
         for row in itertools.islice(reader, SAMPLE_ROWS):
             rows.append(row)
@@ -78,7 +96,13 @@ def _fit(lines: list[str], delimiter: str) -> float:
 
 
 def _blocks(
-    path: Path, encoding: str | None, delimiter: str, header: Header, skipped_lines: int, remarks: dict[int, str]
+    path: Path,
+    encoding: str | None,
+    delimiter: str,
+    quoted: bool,
+    header: Header,
+    skipped_lines: int,
+    remarks: dict[int, str],
 ) -> Iterator[Block]:
     odd: dict[int, Any] = {}  # rows of another width, by their number
 
@@ -106,7 +130,11 @@ def _blocks(
         encoding=encoding or "utf8",
     )
     parsing = arrow_csv.ParseOptions(
-        delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=set_aside
+        delimiter=delimiter,
+        quote_char=quoted and '"',
+        newlines_in_values=True,
+        ignore_empty_lines=False,
+        invalid_row_handler=set_aside,
     )
     cells = arrow_csv.ConvertOptions(
         column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
@@ -134,12 +162,21 @@ def _blocks(
     check_odd_rows(last_data_row)
 
 
-def _check_quotes(table: Table, delimiter: str, width: int) -> None:
+def _check_quotes(table: Table, delimiter: str, width: int, options: Options) -> None:
     """A stray quote swallows the rows that follow it into one cell, and can leave the file well-formed."""
     for name, column in table.columns.items():
         for code, cell in enumerate(column.names if isinstance(column, Text) and width > 2 else []):
             if "\n" in cell and cell.count(delimiter) == cell.count("\n") * (width - 1):
+                if options.is_free_text(name, table.text(name).sample) and not _reads_like_rows(cell, delimiter, width):
+                    continue
                 row = int((table.text(name).codes == code).argmax())
                 raise table.error_at(
                     row, f"a quote in column {name!r} is never closed, so it swallows later rows. Remove it."
                 )
+
+
+def _reads_like_rows(cell: str, delimiter: str, width: int) -> bool:
+    """A text has that many commas now and then, but a space or a line's end follows them, or they part thousands."""
+    inner = cell.split("\n")[1:-1]
+    is_punctuated = re.search(rf"{re.escape(delimiter)}(\s|$)|\d,\d{{3}}\b", cell)
+    return bool(inner) and not is_punctuated and all(line.count(delimiter) == width - 1 for line in inner)

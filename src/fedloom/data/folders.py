@@ -14,7 +14,7 @@ from fedloom.data.table import Pictures, Source, Table, natural_order
 
 log = logging.getLogger("fedloom")
 
-_UNLABELLED = ("unlabelled", "unlabeled")
+UNLABELLED_FOLDERS = ("unlabelled", "unlabeled", "unsup")
 
 
 def is_litter(name: str) -> bool:
@@ -56,7 +56,8 @@ def read_images(folder: Path, files: Sequence[Path]) -> Table:
         )
     paths = [image.relative_to(folder) for image in images]
     labels = [
-        path.parts[0] if len(path.parts) > 1 and path.parts[0].lower() not in _UNLABELLED else "" for path in paths
+        path.parts[0] if len(path.parts) > 1 and path.parts[0].lower() not in UNLABELLED_FOLDERS else ""
+        for path in paths
     ]
     names = np.array([path.as_posix() for path in paths], object)
     columns = from_arrays({"label": np.array(labels)}, str(folder)).columns

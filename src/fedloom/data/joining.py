@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from fedloom.data.answers import as_answers
 from fedloom.data.reading import is_id_name
-from fedloom.data.table import Column, Dates, Pictures, Table, Text, Unusable, column_key
+from fedloom.data.table import Answers, Column, Dates, Lists, Pictures, Table, Text, Unusable, column_key
 from fedloom.data.units import warn_of_other_scales
 from fedloom.errors import FedloomError
 
@@ -29,7 +30,11 @@ def _join(name: str, tables: Sequence[Table]) -> Column:
     parts: list[Any] = [table.column(name) for table in tables]
     filled = [part for part in parts if not _is_empty(part)] or parts
     if unusable := [part for part in parts if isinstance(part, Unusable)]:
-        return unusable[0]
+        return Unusable(unusable[0].kind)
+    if any(isinstance(part, Answers) for part in parts):
+        return Answers.placed(row for table in tables for row in as_answers(table, name).pairs())
+    if any(isinstance(part, Lists) for part in parts):
+        return Lists.of(row for table in tables for row in table.lists(name))
     if all(isinstance(part, Pictures) for part in parts):
         return Pictures(np.concatenate([part.files for part in parts]))
     if all(isinstance(part, Dates) for part in filled):

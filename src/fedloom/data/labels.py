@@ -42,7 +42,7 @@ def _checked(table: Table, data: Data, label: str, options: Options) -> tuple[Ta
     """The table with its labels in the form that the task reads, and which rows have one."""
     classes = [str(name) for name in data.classes or []]
     if data.task == "tabular-regression":
-        return table, ~np.isnan(table.numbers(label).reshape(len(table), -1)).any(axis=1)
+        return table, np.isnan(table.numbers(label).reshape(len(table), -1)).sum(axis=1) == 0
     if data.task == "seq2seq":
         return table, np.array([bool(text.strip()) for text in table.texts(label)])
     if data.task == "sequence-tagging":

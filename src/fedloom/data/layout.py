@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fedloom.data.limits import check_columns
+from fedloom.data.prose import is_prose
 from fedloom.errors import FedloomError
 
 log = logging.getLogger("fedloom")
@@ -82,7 +83,7 @@ def _guess(name: str, rows: Sequence[Row], width: int) -> int:
         (
             i
             for i in filled
-            if valued
+            if any(cell(i, column) for column in valued)  # pandas gives its index no name
             and not words(i)
             and 2 * names(i) > len(used)
             and len(rows[i]) == width
@@ -94,7 +95,9 @@ def _guess(name: str, rows: Sequence[Row], width: int) -> int:
     wide = [index for index in above if 2 * names(index) > len(used) or names(index) >= max(2, len(used) - 1)]
     if wide and not valued:  # in a table of words, values recur and a header's names do not
         others = [index for index in filled if rows[index] != rows[wide[0]]]
-        if all(any(cell(index, column) == cell(wide[0], column) for index in others) for column in used):
+        if all(
+            any(cell(index, column) == cell(wide[0], column) for index in others) for column in used
+        ) or _is_an_example(rows[wide[0]], [rows[index] for index in others]):
             wide, start = [], wide[0]
     if wide:
         # Equal candidates: one that follows an empty row is the header, below a block of facts; else the first is.
@@ -112,3 +115,10 @@ def _guess(name: str, rows: Sequence[Row], width: int) -> int:
         f"{name} seems to have no header: row {first + 1} holds values. Add one; or set data.header_row = 0 to "
         f"number the columns; or data.header_row = {first + 1} if that row is the header."
     )
+
+
+def _is_an_example(first: Row, others: Sequence[Row]) -> bool:
+    """A text beside a class that other rows have too."""
+    columns = zip(first, zip(*(row for row in others if len(row) == len(first)), strict=True), strict=False)
+    signs = [(is_prose([cell]) and is_prose(column), bool(cell) and cell in column) for cell, column in columns]
+    return any(is_text for is_text, _ in signs) and any(recurs for _, recurs in signs)

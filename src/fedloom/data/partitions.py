@@ -162,7 +162,14 @@ class ByFile(Settings):
     """One client for each file or folder."""
 
 
-Partition = Dealt | ByColumn | ByFile
+class Stored(Settings):
+    """The clients that one of FedNLP's partition files lists."""
+
+    file: str
+    method: str | None = None
+
+
+Partition = Dealt | ByColumn | ByFile | Stored
 PARTITIONS: dict[str, type[Partition]] = {
     "iid": Iid,
     "dirichlet": Dirichlet,
@@ -172,6 +179,7 @@ PARTITIONS: dict[str, type[Partition]] = {
     "cluster": Cluster,
     "column": ByColumn,
     "file": ByFile,
+    "stored": Stored,
 }
 
 

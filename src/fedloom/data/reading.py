@@ -66,7 +66,8 @@ class Options:
         """Whether a column must stay as it is written. Where the job does not tell, a sample of its cells does."""
         if self.task not in (None, *TEXT_TASKS):
             return False
-        key, labels = column_key(name), [column_key(self.label)] if self.label else LABEL_NAMES
+        key = column_key(name.removesuffix(".text") if self.task == "question-answering" else name)
+        labels = [column_key(self.label)] if self.label else LABEL_NAMES
         if self.task and key in map(column_key, self.inputs):
             return True
         if self.task and key in labels:
@@ -74,7 +75,8 @@ class Options:
         if self.keeps_text(name):
             return False
         if self.task is None or self.settings.preprocess:
-            return is_prose(sample())
+            # A context recurs for each of its questions, and their offsets count its characters.
+            return is_prose(texts := sample()) or (key in ("context", "passage") and is_prose(list(set(texts))))
         return not (self.inputs and (self.label or self.task in ("text-classification", "language-modeling")))
 
     @property

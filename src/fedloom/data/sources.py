@@ -12,6 +12,7 @@ import numpy as np
 from fedloom.data.files import client_names, files_digest, find_holdings
 from fedloom.data.joining import concatenate
 from fedloom.data.memory import from_memory, table_digest
+from fedloom.data.preparing import prepared
 from fedloom.data.reading import Options
 from fedloom.data.table import Pictures, Table, Text
 
@@ -27,14 +28,17 @@ class Loaded:
 
 
 def load_files(key: str, patterns: Sequence[str], options: Options) -> Loaded:
+    """`key` names the files in messages, and picks the rows where one source holds several splits."""
+    split = next((name for name in ("test", "validation") if key.endswith(name)), "train")
     if len(patterns) == 1 and patterns[0].startswith("hf:"):
         from fedloom.data.arrow import read_hub
 
-        split = key.rpartition(".")[2]
-        table, fingerprint = read_hub(patterns[0], split if split in ("test", "validation") else "train", options)
-        return Loaded(_joined({"": [table]}), lambda: fingerprint)
-    holdings = find_holdings(key, patterns)
-    table = _joined(dict(zip(client_names(holdings), (holding.read(options) for holding in holdings), strict=True)))
+        table, fingerprint = read_hub(patterns[0], split, options)
+        return Loaded(_joined({"": [prepared(table, options)]}), lambda: fingerprint)
+    options = options if split == "train" else dataclasses.replace(options, split="test")
+    holdings = find_holdings(key, patterns, options.task)
+    tables = ([prepared(table, options) for table in holding.read(options)] for holding in holdings)
+    table = _joined(dict(zip(client_names(holdings), tables, strict=True)))
     files = frozenset(file for holding in holdings for file in holding.files)
     listed = [column.files for column in table.columns.values() if isinstance(column, Pictures)]
     images = [file for column in listed for file in column if isinstance(file, Path) and file not in files]

@@ -43,7 +43,12 @@ def read_questions(path: Path, records: Iterable[tuple[int, Any]]) -> Table:
         if bare := [place for place, row in zip(places, rows, strict=True) if row["answers"] is None]:
             raise FedloomError(f'{path}, {bare[0]}: it has no answers. If the context holds none, write "answers": [].')
         columns["answers"] = Answers.placed(row["answers"] for row in rows)
-    return Table.of(columns, Source(str(path), np.array(places, object)))
+    return Table.of(columns, Source(str(path), np.array(places, object), task="question-answering"))
+
+
+def says_the_same(*texts: str) -> bool:
+    """Without regard to case, articles and punctuation, as answers are matched to their spans."""
+    return len({re.sub(r"\b(a|an|the)\b|[\W_]", "", text.casefold()) for text in texts}) == 1
 
 
 def _is_header(record: Any) -> bool:
@@ -79,8 +84,7 @@ def _answers(entry: dict[str, Any], context: str) -> list[tuple[str, int]] | Non
 
 
 def _detected(answer: dict[str, Any], context: str) -> tuple[str, int]:
-    """MRQA's spans include their last character, and were matched without case, articles and punctuation."""
+    """MRQA's spans include their last character."""
     first, last = map(int, answer["char_spans"][0])
     there = context[first : last + 1]
-    letters = {re.sub(r"\b(a|an|the)\b|[\W_]", "", text.casefold()) for text in (there, answer["text"])}
-    return there if there and len(letters) == 1 else answer["text"], first
+    return there if there and says_the_same(there, answer["text"]) else answer["text"], first

@@ -15,8 +15,11 @@ _MINOR_TYPES = frozenset(
 _OUTSIDE = ("O", "0")
 
 
-def stand_in_classes(table: Table, data: Data) -> tuple[Array, list[str] | None]:
-    """Each row's kind, and the kinds' names, or None for ranges of a number. All rows may be of one kind."""
+def stand_in_classes(table: Table, data: Data, by_file: bool) -> tuple[Array, list[str] | None]:
+    """Each row's kind, and the kinds' names, or None for ranges of a number. All rows may be of one kind.
+
+    With `by_file`, the file that a row comes from is the last resort.
+    """
     assert data.label
     label = table.column(data.label)
     if data.own_task:
@@ -28,7 +31,7 @@ def stand_in_classes(table: Table, data: Data) -> tuple[Array, list[str] | None]
         return splits.quantile_bins(values[:, 0].astype(np.float64)), None
     elif data.task == "sequence-tagging" and (kinds := _entity_sets(table.lists(data.label))):
         return _numbered(kinds)
-    for name in ("source", "title", HOLDER) if data.task == "question-answering" else (HOLDER,):
+    for name in ("source", "title") * (data.task == "question-answering") + (HOLDER,) * by_file:
         if table.find(name) and isinstance(column := table.column(name), Text) and len(column.counts()) > 1:
             return _numbered([text or "none" for text in table.texts(name)])
     return np.zeros(len(table), np.int64), ["all rows"]

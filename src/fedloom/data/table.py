@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedloom.data.prose import spaced
 from fedloom.errors import FedloomError, suggest
 
 Array = NDArray[Any]
@@ -61,8 +62,7 @@ class Text:
         return dataclasses.replace(self, codes=Text(self.codes, new).positions_in(names), names=names)
 
     def sample(self) -> list[str | None]:
-        """Some hundred rows, evenly spaced."""
-        return self[:: 1 + len(self) // 300].values().tolist()
+        return self[spaced(len(self))].values().tolist()
 
     def values(self) -> Array:
         """Each row's name, or None."""
@@ -130,6 +130,9 @@ class Answers(Lists):
     def __getitem__(self, rows: Rows) -> Answers:
         return Answers(self.rows[rows], self.starts[rows])
 
+    def pairs(self) -> list[list[tuple[str, int]]]:
+        return [list(zip(*row, strict=True)) for row in zip(self.rows, self.starts, strict=True)]
+
 
 @dataclass(frozen=True)
 class Unusable:
@@ -150,6 +153,7 @@ class Source:
     name: str
     places: Array | range  # each row's number as a spreadsheet or editor shows it, or its file's name
     units: Mapping[str, str] = field(default_factory=dict)  # written beside the numbers, by the column's key
+    task: str | None = None  # the one that the file's format is made for
 
     def place(self, row: int) -> str:
         place = self.places[row]

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 import numpy as np
 
@@ -46,6 +47,8 @@ class TextColumns:
 
     def guess_task(self) -> TextTaskName | None:
         data, label = self._data, self._data.label or self._usual_label()
+        if stated := self._table.sources[0].task:
+            return cast(TextTaskName, stated)
         if self._poses_questions():
             return "question-answering"
         if self._poses_tagging():
@@ -102,7 +105,7 @@ class TextColumns:
             return column.ndim == 2 and isinstance(self._table.columns[words], Lists)
         if not self._is_text(label):
             return False
-        head = self._table.take(slice(prose.SAMPLE))
+        head = self._table.take(prose.spaced(len(self._table)))
         pairs = [(w, t) for w, t in zip(head.lists(words), head.lists(label), strict=True) if t]
         if 2 * sum(len(w) == len(t) > 1 for w, t in pairs) <= len(pairs):
             return False
@@ -182,7 +185,7 @@ class TextColumns:
         return isinstance(column, Lists) or (isinstance(column, Text) and not column.problem)
 
     def _sample(self, name: str) -> list[str]:
-        return self._table.take(np.arange(0, len(self._table), 1 + len(self._table) // prose.SAMPLE)).texts(name)
+        return self._table.take(np.arange(len(self._table))[prose.spaced(len(self._table))]).texts(name)
 
     def _could_be_class(self, name: str) -> bool:
         column = self._table.columns[name]

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fedloom.data.table import Column, Dates, Pictures, Table, Text
+from fedloom.data.table import Answers, Column, Dates, Lists, Pictures, Table, Text
 from fedloom.storage import write_atomically
 
 _FORMULA = re.compile(r"\s*[=+\-@].|[\t\r]", re.DOTALL)
@@ -56,6 +56,12 @@ def _arrow(column: Column) -> Any:
         return (
             pa.array(column.codes, mask=column.codes < 0) if column.declared else pa.array(column.values(), pa.string())
         )
+    if isinstance(column, Lists):
+        texts = pa.array(column.rows.tolist(), pa.large_list(pa.large_string()))
+        if not isinstance(column, Answers):
+            return texts
+        starts = pa.array(column.starts.tolist(), pa.list_(pa.int64()))
+        return pa.StructArray.from_arrays([texts, starts], ["text", "answer_start"])
     if isinstance(column, Dates):
         return pa.array(np.nan_to_num(column.seconds * 1e6).round().astype("M8[us]"), mask=np.isnan(column.seconds))
     if isinstance(column, Pictures):

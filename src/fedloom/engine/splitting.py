@@ -20,16 +20,20 @@ from fedloom.data.partitions import (
     Partition,
     Population,
     Shards,
+    Stored,
 )
-from fedloom.data.reading import LABEL_NAMES, Options, is_id_name
-from fedloom.data.sources import HOLDER, Loaded, load_files, load_objects
+from fedloom.data.reading import Options, is_id_name
+from fedloom.data.sources import HOLDER, Loaded
 from fedloom.data.strata import stand_in_classes
-from fedloom.data.table import Array, Table, Text, column_key, natural_order
+from fedloom.data.table import Array, Table, natural_order
 from fedloom.engine import defaults
+from fedloom.engine.gathering import columns_of_names as columns_of_names
+from fedloom.engine.gathering import gather, key_of
+from fedloom.engine.gathering import text_columns as text_columns
 from fedloom.engine.holding_out import hold_out, people_of
 from fedloom.engine.parts import Given, Parts, described
 from fedloom.engine.topics import topics_of
-from fedloom.job.schema import Clients, Data, Job
+from fedloom.job.schema import Clients, Data
 from fedloom.job.settings import JobError
 from fedloom.tasks.learning import checked_classes, declared_classes, distinct_classes
 from fedloom.tasks.targets import Classes
@@ -67,10 +71,10 @@ def divide(
     """The tables are train, and those of test, validation, server and unlabeled that have rows."""
     job = parts.job
     client_column = parts.partition.column if isinstance(parts.partition, ByColumn) else None
-    data, sources, options = _read(job, given, client_column, keep_order=parts.model is not None)
+    data, sources, options = gather(parts, given)
     tables = {name: source.table for name, source in sources.items()}
     for name, source in sources.items():
-        on_read("server.labeled" if name == "server" else f"data.{name}", source)
+        on_read(key_of(name), source)
     assert data.label and data.input
     as_given = parts.model is not None and given.train is not None and _is_plain_array(tables["train"], data.input)
     data = defaults.held_out(job, data.filled(scale=not as_given), tables.keys())
@@ -78,13 +82,17 @@ def divide(
     tables = set_unlabelled_aside(data, tables, options)
     classes = _classes(data, tables["train"], by_value=as_given) if data.has_classes else None
     partition = parts.partition or _default_partition(job.clients, sources["train"])
-    owner_column = client_column or (HOLDER if isinstance(partition, ByFile) else None)
+    owner_column = client_column or (HOLDER if isinstance(partition, ByFile | Stored) else None)
     _warn_of_shared_groups(data, tables)
     tables |= hold_out(data, tables["train"], classes, owner_column, job.server.labels_per_class)
 
     train = tables["train"]
-    strata, strata_names = (classes.encode(train), classes.names) if classes else stand_in_classes(train, data)
+    strata_names: list[str] | None
     if classes:
+        strata, strata_names = classes.encode(train), classes.names
+    else:
+        strata, strata_names = stand_in_classes(train, data, by_file=not owner_column and sources["train"].are_clients)
+    if classes and not isinstance(partition, Stored):
         _warn_of_unshared_classes(train, strata)
     names = test_owners = unlabeled_owners = None
     unlabeled = tables.get("unlabeled")
@@ -122,60 +130,6 @@ def divide(
         test_owners = None
     division = Division(data, clients, classes, population, strata, names, test_owners, unlabeled_owners, strata_names)
     return division, tables
-
-
-def text_columns(data: Data, client_column: str | None) -> frozenset[str]:
-    is_class = data.has_classes or (data.classes is not None and not data.own_task)
-    labels = ([data.label] if data.label else LABEL_NAMES) if is_class else []
-    names = (data.id, data.group, data.dialogue, client_column, *(data.categorical or []), *labels)
-    return frozenset(column_key(name) for name in names if name)
-
-
-def columns_of_names(table: Table) -> set[str]:
-    return {column_key(n) for n, column in table.columns.items() if isinstance(column, Text) and not column.problem}
-
-
-def _read(
-    job: Job, given: Given, client_column: str | None, keep_order: bool
-) -> tuple[Data, dict[str, Loaded], Options]:
-    data = job.data
-    wanted = {
-        "train": ("data.train", given.train, data.train, None),
-        "test": ("data.test", given.test, data.test, data.test_fraction and "data.test_fraction"),
-        "validation": (
-            "data.validation",
-            None,
-            data.validation,
-            data.validation_fraction and "data.validation_fraction",
-        ),
-        "server": (
-            "server.labeled",
-            None,
-            job.server.labeled,
-            job.server.labels_per_class and "server.labels_per_class",
-        ),
-    }
-    wanted = {name: entry for name, entry in wanted.items() if entry[1] is not None or entry[2] is not None}
-    if "train" not in wanted:
-        raise JobError('data.train is missing. Name the training rows, as in train = "rows.csv" under [data].')
-    for key, _, _, rival in wanted.values():
-        if rival:
-            raise JobError(f"{rival} sets rows aside, but {key} gives them. Remove one of the two.")
-    options = Options(data, text_columns(data, client_column))
-    sources: dict[str, Loaded] = {}
-    for name, (key, passed, paths, _) in wanted.items():
-        source = load_files(key, paths or [], options) if passed is None else load_objects(name, passed, options)
-        for other, earlier in sources.items():
-            for path in source.files & earlier.files:
-                raise JobError(
-                    f"{path} is in both {wanted[other][0]} and {key}, so scores would mislead. Name them apart."
-                )
-        sources[name] = source
-        if name == "train":  # what is a name in the training rows is one in the others too
-            data = roles.assign_roles(data, source.table, client_column, keep_order)
-            named = columns_of_names(source.table)
-            options = Options(data, text_columns(data, client_column) | named)
-    return data, sources, options
 
 
 def _is_plain_array(table: Table, inputs: list[str]) -> bool:

@@ -1,11 +1,13 @@
 """Groups texts by topic, with k-means on sentence embeddings."""
 
 import hashlib
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from fedloom import seeds
 from fedloom.data.answers import gold_answers
@@ -51,6 +53,10 @@ def embed(texts: list[str], model: str) -> Array:
     tokenizer = hub.open_part("AutoTokenizer", model)
     network = hub.open_part("AutoModel", model, dtype=torch.float32).eval()
     encoder = network.get_encoder() if network.config.is_encoder_decoder else network
+    if torch.backends.mkldnn.is_available():
+        for layer in encoder.modules():
+            if type(layer) is nn.Linear:
+                layer.forward = _through_onednn(layer)  # type: ignore[method-assign, assignment]
     tokens = [ids or [0] for ids in tokenizer(texts, truncation=True, max_length=_MOST_TOKENS)["input_ids"]]
     lengths = np.array(list(map(len, tokens)))
     batches = []
@@ -61,10 +67,16 @@ def embed(texts: list[str], model: str) -> Array:
     @torch.inference_mode()
     def pooled(rows: Array) -> Any:
         states = encoder(input_ids=torch.tensor([tokens[row] for row in rows])).last_hidden_state
-        return torch.nn.functional.normalize(states.mean(dim=1)).numpy()
+        return nn.functional.normalize(states.mean(dim=1)).numpy()
 
     with ThreadPoolExecutor(cpu_count(), initializer=torch.set_num_threads, initargs=(1,)) as pool:
         return np.concatenate(list(pool.map(pooled, batches)))[np.argsort(np.concatenate(batches))]
+
+
+def _through_onednn(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
+    """The same product, which torch's default library computes at less than half the speed on some processors."""
+    weight, bias = (part if part is None else part.detach().to_mkldnn() for part in (layer.weight, layer.bias))
+    return lambda inputs: nn.functional.linear(inputs.to_mkldnn(), weight, bias).to_dense()
 
 
 def _subjects(table: Table, data: Data) -> list[str]:

@@ -9,8 +9,11 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import to_hex
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize, to_hex
 from matplotlib.figure import Figure
+from matplotlib.patches import PathPatch
+from matplotlib.path import Path
 from matplotlib.ticker import MaxNLocator
 
 from fedloom.data.table import Array
@@ -28,6 +31,7 @@ _STYLE: Any = {
     "axes.labelcolor": "#475467",
     "legend.frameon": False,
 }
+_SHADES = 20
 Band = tuple[Array, Array, Array]  # x, mean and spread
 Series = tuple[Sequence[float], Sequence[float]]
 
@@ -75,6 +79,23 @@ def stacked_bars(counts: Array, palette: Sequence[str], x_label: str) -> str:
             heights = np.stack([tops[:, column], np.zeros(len(counts))], axis=1).ravel()[:-1]
             axes.stairs(heights, edges, fill=True, color=palette[column], linewidth=0)
         axes.set_xlim(0.4, len(counts) + 0.6)
+        return _svg(axes)
+
+
+def heat_map(values: Array, label: str, value_label: str) -> str:
+    """A square of values from 0 to 1, drawn as shapes: the page loads no image."""
+    with matplotlib.rc_context(_STYLE):
+        axes = _axes(label, "", width=4.6)
+        edges = np.arange(len(values) + 1) + 0.5
+        shades = matplotlib.colormaps["Blues"].resampled(_SHADES)
+        levels = np.minimum(values * _SHADES, _SHADES - 1).astype(int)
+        for level in np.unique(levels):  # one outline for each shade keeps the page small
+            rows, columns = np.nonzero(levels == level)
+            corners = np.stack([edges[columns], edges[rows]], axis=1)[:, None] + [[0, 0], [1, 0], [1, 1], [0, 1]]
+            axes.add_patch(PathPatch(Path.make_compound_path_from_polys(corners), color=shades(level), linewidth=0.2))
+        axes.set(xlim=(edges[0], edges[-1]), ylim=(edges[-1], edges[0]), aspect="equal")
+        axes.yaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+        axes.figure.colorbar(ScalarMappable(Normalize(0, 1), shades), ax=axes, label=value_label)
         return _svg(axes)
 
 

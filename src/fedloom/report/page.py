@@ -20,13 +20,14 @@ from fedloom.tasks.targets import LOWER_IS_BETTER
 _MOST_BARS = 60
 _MOST_COLOURS = 20
 _MOST_CONFUSION = 20
+_OTHER_PATHS = ("data.image_folder", "data.preprocess", "clients.partition.file", "clients.partition.model")
 Lines = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
 class Split:
     owners: Array  # each row's client
-    strata: Array  # and its class
+    strata: Array  # and its class, or what stands in for one
     names: list[str] | None  # None where the strata are ranges of a number
 
     @classmethod
@@ -90,22 +91,47 @@ def split_picture(split: Split) -> dict[str, Any]:
     bar[shown] = np.arange(len(shown))
     count = len(split.names) if split.names else int(split.strata.max()) + 1
     names = split.names or [f"range {index + 1} of {count}" for index in range(count)]
-    # Beyond what colours can tell apart, neighbouring classes share one.
-    bands = np.array_split(np.arange(count), min(count, _MOST_COLOURS))
-    band_of = np.repeat(np.arange(len(bands)), [len(band) for band in bands])
     rows = bar[split.owners] >= 0
-    counts = np.zeros((len(shown), len(bands)), np.int64)
-    np.add.at(counts, (bar[split.owners[rows]], band_of[split.strata[rows]]), 1)
-    labels = [names[band[0]] + (f" to {names[band[-1]]}" if len(band) > 1 else "") for band in bands]
-    palette = charts.colours(len(bands))
+    mixes = np.zeros((len(shown), count), np.int64)
+    np.add.at(mixes, (bar[split.owners[rows]], split.strata[rows]), 1)
+    bands = _bands(names, np.bincount(split.strata, minlength=count))
+    labels, palette = [label for label, _ in bands], charts.colours(len(bands))
+    counts = np.stack([mixes[:, members].sum(axis=1) for _, members in bands], axis=1)
     return {
         "chart": charts.stacked_bars(counts, palette, "clients, largest first"),
+        "divergence": _divergence(mixes) if count > 1 and len(shown) > 1 else None,
         "legend": list(zip(labels, palette, strict=True)),
         "clients": len(sizes),
         "shown": len(shown),
         "sizes": [int(value) for value in (sizes.min(), np.median(sizes), sizes.max())],
         "by_class": split.names is not None,
     }
+
+
+def divergences(mixes: Array) -> Array:
+    """The Jensen-Shannon divergence, in bits, between each two rows of counts."""
+
+    def entropy(shares: Array) -> Array:
+        return -(shares * np.log2(np.where(shares > 0, shares, 1))).sum(axis=-1)
+
+    shares = mixes / mixes.sum(axis=1, keepdims=True)
+    own = entropy(shares)
+    return (np.stack([entropy((row + shares) / 2) for row in shares]) - (own[:, None] + own) / 2).clip(0, 1)
+
+
+def _divergence(mixes: Array) -> dict[str, Any]:
+    values = divergences(mixes)
+    chart = charts.heat_map(values, "clients, largest first", "Jensen-Shannon divergence")
+    return {"chart": chart, "mean": float(values[np.triu_indices(len(values), 1)].mean())}
+
+
+def _bands(names: list[str], totals: Array) -> list[tuple[str, Array]]:
+    """A name and some strata for each colour. Beyond what colours can tell apart, the rare or neighbours share one."""
+    common, rare = np.split(np.argsort(-totals, kind="stable"), [_MOST_COLOURS - 1])
+    if len(rare) > 1 and 3 * totals[rare].sum() < totals.sum():
+        return [*((names[index], np.array([index])) for index in common), (f"{len(rare):,} others", rare)]
+    bands = np.array_split(np.arange(len(names)), min(len(names), _MOST_COLOURS))
+    return [(names[band[0]] + (f" to {names[band[-1]]}" if len(band) > 1 else ""), band) for band in bands]
 
 
 def _curves(history: Lines, summary: Mapping[str, Any], metric: str) -> dict[str, str]:
@@ -135,7 +161,14 @@ def _traffic(history: Lines) -> str:
 def _without_folders(job: Mapping[str, Any]) -> dict[str, Any]:
     """A page that is passed around should not show how its author's disk is laid out."""
     short = copy.deepcopy(dict(job))
-    for key in (*DATA_KEYS, *CODE_KEYS, "data.image_folder"):
+    for key in (*DATA_KEYS, *CODE_KEYS, *_OTHER_PATHS):
         if value := lookup(short, key):
-            assign(short, key, Path(value).name if isinstance(value, str) else [Path(path).name for path in value])
+            assign(short, key, _last_part(value) if isinstance(value, str) else list(map(_last_part, value)))
     return short
+
+
+def _last_part(path: str) -> str:
+    name = path.removeprefix("hf:")
+    if name == path:
+        return Path(path).name
+    return f"hf:{Path(name).name}" if Path(name).is_absolute() else path

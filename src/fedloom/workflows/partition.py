@@ -55,7 +55,9 @@ def write_partition(job_file: Path, overrides: Mapping[str, Any], out: Path) -> 
 def _write(folder: Path, job: Job, division: Division, tables: dict[str, Table]) -> None:
     data, population = division.data, division.population
     assert data.input and data.label
-    columns = list(dict.fromkeys(name for name in (data.id, data.group, *data.input, data.label) if name))
+    columns = list(
+        dict.fromkeys(name for name in (data.id, data.group, data.dialogue, *data.input, data.label) if name)
+    )
     names = _file_names(division)
 
     def write(name: str, table: Table) -> str:
@@ -82,7 +84,7 @@ def _write(folder: Path, job: Job, division: Division, tables: dict[str, Table])
 
     values = job.model_dump(exclude_none=True, exclude_defaults=True)
     values["data"] = paths | data.model_dump(
-        exclude=_SPENT_KEYS | set(Reading.model_fields) - {"missing"}, exclude_none=True
+        exclude=_SPENT_KEYS | set(Reading.model_fields) - {"missing", "dialogue"}, exclude_none=True
     )
     values["data"] |= {} if "test" in paths else {"test_fraction": 0.0}
     values["data"] |= {"classes": division.classes.names} if division.classes else {}
@@ -91,7 +93,7 @@ def _write(folder: Path, job: Job, division: Division, tables: dict[str, Table])
     write_atomically(
         folder / "job.toml", [job_text({key: value for key, value in values.items() if value != {}}).encode()]
     )
-    picture = split_picture(Split.of(population, division.strata, division.class_names))
+    picture = split_picture(Split.of(population, division.strata, division.strata_names))
     write_atomically(folder / "split.html", [render("partition.html", split=picture).encode()])
 
 
