@@ -53,7 +53,7 @@ def test_pages_are_whole_and_keep_users_text_as_text(tmp_path):
     trial = comparison.rows[1].trials[0]
 
     report = Page(trial.folder / "report.html", tmp_path / "profile")
-    assert report.tags.count("svg") == 4 and not report.links and not {"img", "script"} & set(report.tags)
+    assert report.tags.count("svg") == 5 and not report.links and not {"img", "script"} & set(report.tags)
     for text in (
         HOSTILE,
         "<script>x",

@@ -355,3 +355,9 @@ def test_a_users_function_rewrites_each_row(tmp_path):
         read(written(tmp_path, "b.jsonl", json_lines([*rows, rows[0] | {"stars": 0}])), **settings)
     with pytest.raises(FedloomError, match=r"row 1: .* Return the row"):
         read(tmp_path / "a.jsonl", preprocess=f"{code}:forget")
+
+
+def test_a_space_after_each_comma_is_no_part_of_a_text(tmp_path):
+    path = written(tmp_path, "a.csv", 'mr, ref\na\0, "b ""c"""\nd,  e\n')
+    table = read(path, task="seq2seq")
+    assert table.texts("mr") == ["a\0", "d"] and table.texts("ref") == ['b "c"', " e"]

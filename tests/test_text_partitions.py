@@ -1,5 +1,6 @@
 """How the rows of text tasks are held out and dealt, and FedNLP's own files."""
 
+import dataclasses
 import json
 
 import h5py
@@ -256,3 +257,14 @@ def test_a_damaged_fednlp_file_is_one_message(news):
 def test_the_public_data_sets_are_read_whole(job, rows, clients):
     division, tables = divided(job=SHARED / "jobs" / f"{job}.toml")
     assert (len(tables["train"]), len(division.population)) == (rows, clients)
+
+
+@pytest.mark.parametrize("labels", [np.linspace(0, 1, 90), [["a"], ["a", "b"], []] * 30, np.eye(3)[[0, 1, 2] * 30]])
+def test_the_label_of_a_users_own_task_is_left_alone(labels):
+    data = {"data": {"own_task": "mine.py:Mine", "test_fraction": 0.0}}
+    given = Given(train=(on_topics(), labels))
+    parts = choose_parts(load_job({}, {}), given)
+    division, tables = divide(dataclasses.replace(parts, job=load_job(data, {}).job), given)
+    assert division.classes is None and division.data.task == "text-classification"
+    kept = tables["train"].column("y")
+    assert list(map(list, kept.rows)) == labels if isinstance(labels, list) else np.array_equal(kept, labels)

@@ -19,7 +19,7 @@ from fedloom.data.layout import SAMPLE_ROWS, Header, find_header, usual_width
 from fedloom.data.limits import open_binary
 from fedloom.data.reading import Options
 from fedloom.data.table import Table, Text
-from fedloom.data.text_files import open_text
+from fedloom.data.text_files import check_encoding, open_text
 from fedloom.errors import FedloomError
 from fedloom.job.schema import TEXT_TASKS
 
@@ -36,10 +36,7 @@ def read_delimited(path: Path, options: Options) -> Table:
     settings = options.settings
     with open_text(path, settings.encoding) as file:
         sample = file.read(_SAMPLE_CHARACTERS)
-    if "\0" in sample:
-        raise FedloomError(
-            f'{path} is not {settings.encoding or "UTF-8"} text. If it is UTF-16, set data.encoding = "utf-16".'
-        )
+    check_encoding(path, settings.encoding, sample, is_free_text=options.task in TEXT_TASKS)
     lines = list(itertools.islice(io.StringIO(sample, newline=""), 5 * SAMPLE_ROWS))
     if len(sample) == _SAMPLE_CHARACTERS and len(lines) < 5 * SAMPLE_ROWS and len(lines := lines[:-1]) < 2:
         raise FedloomError(f"{path} has rows of more than the limit of {_SAMPLE_CHARACTERS // 2:,} characters.")
@@ -56,6 +53,21 @@ def read_delimited(path: Path, options: Options) -> Table:
     for place, text in remarks.items():
         log.warning(skipped_note(str(path), place, text))
     _check_quotes(table, delimiter, len(header.names), options)
+    written = rows[header.rows - 1][1:] if header.rows else []
+    return _without_padding(table, options) if written and all(name[:1] == " " for name in written) else table
+
+
+def _without_padding(table: Table, options: Options) -> Table:
+    """The header shows that a space follows each delimiter. It is no part of a text, nor are the quotes that it hid."""
+
+    def unpadded(cell: str) -> str | None:
+        if cell.startswith(" ") and _QUOTED.fullmatch(cell := cell[1:]):
+            return cell.rstrip()[1:-1].replace('""', '"')
+        return cell or None
+
+    for name, column in list(table.columns.items())[1:]:
+        if isinstance(column, Text) and options.is_free_text(name, column.sample):
+            table = table.replacing(name, column.renamed(unpadded))
     return table
 
 

@@ -71,6 +71,8 @@ def _text_roles(data: Data, table: Table, free: list[str]) -> tuple[TaskName, li
         and _guess_task(data, table, label, False).endswith("regression")
     ):
         return None
+    if not any(any(table.texts(name)) for name in inputs):
+        raise JobError(f"{table.name}: column {inputs[-1]!r} is empty. Name the column of texts in data.input.")
     return task, inputs, label
 
 

@@ -25,7 +25,12 @@ def read_lines(path: Path, encoding: str | None, most_characters: int = -1) -> l
     """Only a line feed ends a line, as for `wc -l`: texts hold other breaks, which would put parallel files askew."""
     with open_text(path, encoding) as file:
         content = file.read(most_characters)
-    if "\0" in content[:1000] and content.count("\0", 0, 1000) > len(content[:1000]) // 10:
-        raise FedloomError(f'{path} is not {encoding or "UTF-8"} text. If it is UTF-16, set data.encoding = "utf-16".')
+    check_encoding(path, encoding, content, is_free_text=True)
     lines = content.replace("\r\n", "\n").split("\n" if "\n" in content else "\r")
     return lines[:-1] if not lines[-1] or (len(content) == most_characters and len(lines) > 1) else lines
+
+
+def check_encoding(path: Path, encoding: str | None, content: str, is_free_text: bool) -> None:
+    """UTF-16 without a mark passes for UTF-8 that is full of NUL. Free text may hold a few of its own."""
+    if content.count("\0") > is_free_text * len(content) // 10:
+        raise FedloomError(f'{path} is not {encoding or "UTF-8"} text. If it is UTF-16, set data.encoding = "utf-16".')

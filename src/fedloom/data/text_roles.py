@@ -122,7 +122,9 @@ class TextColumns:
         sample = self._sample(target)
         # A few rows may each have a class of their own, so short targets must also be many.
         is_open = prose.mostly_distinct(sample) and len(set(sample)) > _MOST_GUESSED_CLASSES
-        return prose.is_prose(sample) or (is_open and bool(_first(_SOURCE_NAMES, sources)))
+        if _first(_SOURCE_NAMES, sources):
+            return is_open or prose.is_prose(sample)
+        return prose.is_prose(sample) and any(prose.mean_words(self._sample(name)) >= 3 for name in sources)
 
     def _usual_label(self) -> str | None:
         found = [name for name in self._free if column_key(name) in LABEL_NAMES]
