@@ -20,7 +20,13 @@ from fedloom.tasks.targets import LOWER_IS_BETTER
 _MOST_BARS = 60
 _MOST_COLOURS = 20
 _MOST_CONFUSION = 20
-_OTHER_PATHS = ("data.image_folder", "data.preprocess", "clients.partition.file", "clients.partition.model")
+_OTHER_PATHS = (
+    "data.image_folder",
+    "data.preprocess",
+    "model.vectors",
+    "clients.partition.file",
+    "clients.partition.model",
+)
 Lines = Sequence[Mapping[str, Any]]
 
 
