@@ -22,6 +22,7 @@ from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from text import text_jobs, text_speed
 
 ROOT = Path(__file__).parent.parent
 ROUNDS = {"mlp": 100, "cnn": 10, "resnet": 6}
@@ -208,7 +209,8 @@ def _scikit_learn_scores(train: pd.DataFrame, test: pd.DataFrame, has_classes: b
 
 
 SUITES = {
-    suite.__name__: suite for suite in (speed, footprint, accuracy, loading, tables, images, deployment, runtimes)
+    suite.__name__: suite
+    for suite in (speed, footprint, accuracy, loading, tables, images, deployment, runtimes, text_speed, text_jobs)
 }
 
 if __name__ == "__main__":

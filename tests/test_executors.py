@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
 
+from fedloom.tasks.examples import Examples
 from fedloom.tasks.features import RawFeatures
 from fedloom.tasks.targets import Classes
-from fedloom.tasks.task import Examples, Task
+from fedloom.tasks.task import Task
 from fedloom.training.batched import train_together
 from fedloom.training.layers import Noise, speed_up
 from fedloom.training.learner import Execution, Learner

@@ -185,7 +185,7 @@ def test_a_fednlp_file_brings_its_own_test_rows(news):
     tested = [f"t\u00e9xt {number}" for number in range(24, 30)]
     for settings in ({}, {"data_test": news}):
         division, tables = divided(data_train=news, **settings)
-        assert (division.data.task, division.data.input, division.class_names) == (
+        assert (division.data.task, division.data.input, division.strata_names) == (
             "text-classification",
             ["text"],
             ["1", "2"],

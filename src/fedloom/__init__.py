@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fedloom.api import Result, run
     from fedloom.messages import Record, Weighted
     from fedloom.runs.export import load
+    from fedloom.tasks.own_task import OwnTask
     from fedloom.weights import Update, Weights
     from fedloom.workflows.compare import compare
 
@@ -22,6 +23,7 @@ __all__ = [
     "DivergedError",
     "FedAvg",
     "FedloomError",
+    "OwnTask",
     "Record",
     "Result",
     "Server",
@@ -37,6 +39,7 @@ __all__ = [
 _HOMES = (
     "messages",
     "weights",
+    "tasks.own_task",
     "algorithms.base",
     "algorithms.client",
     "algorithms.fedavg",

@@ -110,4 +110,4 @@ def scores_text(scores: Mapping[str, float]) -> str:
 
 
 def _short(name: str) -> str:
-    return name.rpartition(":")[2]
+    return name.rpartition(":")[2].rpartition("/")[2]

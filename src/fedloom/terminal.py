@@ -60,7 +60,7 @@ def show_evaluation(result: Mapping[str, Any], whole: bool) -> None:
         return
     print(f"{result['rows']:,} rows: {scores_text(result['test'])}")
     names = [entry["name"] for entry in result["details"].get("classes", [])]
-    if 0 < len(names) <= _MOST_LINES:
+    if 0 < len(names) <= _MOST_LINES and "confusion" in result["details"]:
         counts = zip(names, result["details"]["confusion"], strict=True)
         _show_table(["true \\ predicted", *names], [[name, *map(str, row)] for name, row in counts])
 

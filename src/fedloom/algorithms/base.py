@@ -75,6 +75,7 @@ class Algorithm(Settings):
     federated: ClassVar[bool] = True  # else it is a bound: nothing travels, so nobody drops out
     pools_rows: ClassVar[bool] = False  # one client holds every row
     shares_model: ClassVar[bool] = True  # else its scores depend on the clients' state
+    text_defaults: ClassVar[dict[str, Any]] = {}  # of its parameters, for text and pretrained models
 
     def server_gain(self) -> float:
         """How many times a steady change is applied in the end. The default train.lr allows for it."""
@@ -89,3 +90,7 @@ class Algorithm(Settings):
 
     def score(self, state: Any, server: Server, split: Split) -> Scores:
         return server.score(state.weights, split)
+
+    def feature_sums(self, client: Any, weights: Weights) -> Any:
+        """The client step from which a pretrained classifier's head is fitted, whatever the algorithm."""
+        return client.feature_sums(weights)

@@ -14,8 +14,10 @@ from fedloom.algorithms.base import Split
 from fedloom.data.table import Array
 from fedloom.errors import FedloomError, suggest
 from fedloom.messages import Weighted
+from fedloom.tasks.examples import Batch, Examples
 from fedloom.tasks.targets import Sums
-from fedloom.tasks.task import Batch, ClientScores, Examples, scores_by_client
+from fedloom.tasks.task import ClientScores, scores_by_client
+from fedloom.training.head import FeatureSums, feature_sums
 from fedloom.training.learner import Learner
 from fedloom.training.lesson import Lesson, Recipe, Trained
 from fedloom.weights import Update, Weights
@@ -100,6 +102,10 @@ class Client:
         end = self._setting.learner.network.read()
         statistics = start.statistics_until(end.buffers, end.counters)
         return Update(Weighted.of(end.parameters - start.parameters, self.rows), Weighted.of(statistics, self.rows))
+
+    def feature_sums(self, weights: Weights) -> FeatureSums:
+        """Of what a pretrained classifier's last layer reads, over this client's rows."""
+        return feature_sums(self._setting.learner, weights, self._setting.examples["train"], self._rows)
 
     def score(self, weights: Weights, split: Split) -> tuple[Sums, ClientScores]:
         """Score sums on the simulation's held-out rows, and this client's scores on those of them that are its own."""

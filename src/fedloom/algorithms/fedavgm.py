@@ -1,5 +1,7 @@
 """FedAvgM (Hsu et al. 2019): momentum on the server. With D the mean change: v = beta * v + D; w += lr * v."""
 
+from typing import Any, ClassVar
+
 import torch
 from torch import Tensor
 
@@ -19,6 +21,7 @@ class FedAvgM(FedAvg):
     nesterov: bool = False
 
     client_momentum = 0.0  # the two would multiply
+    text_defaults: ClassVar[dict[str, Any]] = {"beta": 0.5, "nesterov": True}  # such runs have few rounds
 
     def server_gain(self) -> float:
         return 1 / (1 - self.beta)

@@ -3,7 +3,7 @@
 m = beta1 * m + (1 - beta1) * D, then w += lr * m / (sqrt(v) + eps), with no bias correction; SGD has no divisor.
 """
 
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import model_validator
@@ -34,6 +34,9 @@ class FedOpt(FedAvg):
     beta2: Fraction | None = None
     eps: Positive | None = None
 
+    # Clients that use Adam have scaled their steps already, so the server only adds momentum.
+    text_defaults: ClassVar[dict[str, Any]] = {"optimizer": "sgd", "lr": 1.5, "beta1": 0.5}
+
     @model_validator(mode="before")
     @classmethod
     def _defaults_of_the_optimizer(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -48,19 +51,19 @@ class FedOpt(FedAvg):
 
     def start(self, weights: Weights) -> MomentsState:
         zeros = torch.zeros_like(weights.parameters)
-        return MomentsState(weights, zeros, zeros + (self.eps or 0) ** 2)
+        return MomentsState(weights, zeros, torch.empty(0) if self.eps is None else zeros + self.eps**2)
 
     def round(self, state: MomentsState, server: Server) -> MomentsState:
         update = server.sum(self.train, state.weights)
         change = update.change.mean
         first = state.first.lerp(change, 1 - self.beta1)
-        second = self._second_moment(state.second, change.square())
-        direction = first if self.eps is None else first / (second.sqrt() + self.eps)
-        return MomentsState(state.weights.updated(update, self.lr * direction), first, second)
+        second = state.second if self.eps is None else self._second_moment(state.second, change.square())
+        step = change.copy_(first) if self.eps is None else torch.div(first, second.sqrt().add_(self.eps), out=change)
+        return MomentsState(state.weights.updated(update, step.mul_(self.lr)), first, second)
 
     def _second_moment(self, second: Tensor, squared: Tensor) -> Tensor:
         if self.beta2 is None:
-            return second + squared if self.optimizer == "adagrad" else second
+            return second + squared
         if self.optimizer == "adam":
             return second.lerp(squared, 1 - self.beta2)
         return second - (1 - self.beta2) * squared * (second - squared).sign()

@@ -5,7 +5,6 @@ import unicodedata
 
 import numpy as np
 
-from fedloom.data.labels import split_by_label as split_by_label
 from fedloom.data.labels import without_zero_fraction
 from fedloom.data.reading import LABEL, LABEL_NAMES, PEOPLE, PLACES, is_id_name
 from fedloom.data.sources import HOLDER

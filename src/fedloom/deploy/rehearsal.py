@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -34,14 +35,15 @@ from fedloom.deploy.site.rows import Rows
 from fedloom.deploy.site.sent_log import SentLog
 from fedloom.deploy.site.work import Work
 from fedloom.deploy.terms import at_site
-from fedloom.engine.dataset import layout_of, with_layout
+from fedloom.engine.dataset import classes_of, layout_of, with_layout
 from fedloom.engine.execute import Finished, check_start
-from fedloom.engine.parts import Given, Parts
+from fedloom.engine.parts import Given, Parts, for_task
 from fedloom.engine.rounds import Narrator
 from fedloom.engine.splitting import Division, divide
 from fedloom.job.loading import CODE_KEYS, LoadedJob, lookup
 from fedloom.job.schema import Job
 from fedloom.job.settings import JobError
+from fedloom.models import hub
 from fedloom.runs.folder import RunFolder
 from fedloom.runtimes.workers import Workers
 from fedloom.tasks.layout import Layout
@@ -62,7 +64,7 @@ class _Stage:
     layout: Layout
     given: Given
     code: list[Path]
-    device: str
+    settings: dict[str, Any]  # a site's own
     folder: Path
 
     def start(self, index: int) -> Callable[[dict[int, str]], None]:
@@ -83,8 +85,7 @@ class _Stage:
         connection = Connection(invite.route, Membership(folder, invite), sent, _silently)
         with _ENROLLING:
             connection.persist(connection.enrol, _WAIT_SECONDS)
-        own = {"runtime.workers": 1, "runtime.device": self.device}
-        localise = partial(at_site, code=terms.code, files=self.code, own=own, given=self.given)
+        localise = partial(at_site, code=terms.code, files=self.code, own=self.settings, given=self.given)
         work = Work(terms, Rows(self.tables[client], self.layout), localise, self.given, folder / "state")
         responder = Responder(invite.site, work, Ledger(folder, terms.digest))
         Participant(work, responder, connection, sent, _silently).run(_WAIT_SECONDS, _silently, _silently)
@@ -97,11 +98,15 @@ def rehearse(loaded: LoadedJob, parts: Parts, given: Given, folder: RunFolder, n
     check_start(parts, folder)
     digests: dict[str, str] = {}
     division, tables = divide(parts, given, lambda key, source: digests.update({key: source.digest()}))
+    parts = for_task(loaded, parts, division.data.task)
     layout = layout_of(parts, division.data, tables["train"])
     job = parts.job.model_copy(update={"data": with_layout(division.data, layout), "clients": division.clients})
     job = job.model_copy(update={"deploy": job.deploy.filled(silence=_SILENCE)})
     shares, own = _dealt(job, division, tables)
-    premises = Premises(loaded, dataclasses.replace(parts, job=job), own, digests, layout, division)
+    classes = classes_of(division, layout, tables["train"])
+    premises = Premises(
+        loaded, dataclasses.replace(parts, job=job), own, digests, layout, division, classes.names if classes else None
+    )
     names = [f"site-{client}" for client in range(len(shares))]
     code = [
         Path(name.rpartition(":")[0])
@@ -109,7 +114,13 @@ def rehearse(loaded: LoadedJob, parts: Parts, given: Given, folder: RunFolder, n
         if plugins.is_reference(name := lookup(job.model_dump(), key) or "")
     ]
     objects = dataclasses.replace(given, train=None, test=None)
-    stage = _Stage(shares, layout, objects, code, runtime.device, folder.private.absolute() / "sites")
+    settings = {"runtime.workers": 1, "runtime.device": runtime.device}
+    if job.model and hub.is_pretrained(job.model.name):
+        settings |= {
+            "model.name": job.model.name,
+            "model.trust_remote_code": job.model.parameters.get("trust_remote_code", False),
+        }
+    stage = _Stage(shares, layout, objects, code, settings, folder.private.absolute() / "sites")
     with folder.locked():
         shutil.rmtree(folder.private / "keys", ignore_errors=True)
         (keys := KeyFolder(folder.private / "keys")).create_if_missing()

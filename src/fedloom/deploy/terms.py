@@ -2,11 +2,10 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-from torch import nn
 
 from fedloom import plugins
 from fedloom.engine.identity import lasting_settings
@@ -16,8 +15,11 @@ from fedloom.job.loading import CODE_KEYS, DATA_KEYS, LoadedJob, assign, lookup
 from fedloom.job.schema import Job, Reading
 from fedloom.job.settings import JobError, validate
 from fedloom.messages import Record
+from fedloom.models import hub
 from fedloom.runs.export import tensors_digest
+from fedloom.runtimes.host import Workload
 
+_HUB_NAME = re.compile(r"hf:\w[\w.-]*(/\w[\w.-]*)?")
 _PATH_KEYS = (*DATA_KEYS, "data.image_folder")
 _KEPT_BY_SERVER: dict[str, Any] = {
     **dict.fromkeys(("compare", "tensorboard", "deploy", "stop", "server", "clients"), True),
@@ -25,7 +27,9 @@ _KEPT_BY_SERVER: dict[str, Any] = {
     "runtime": {"workers", "device", "batch_clients", "gpus", "address", "broker", "broker_tls"},
 }
 SITE_KEYS = (
-    *(f"data.{key}" for key in (*Reading.model_fields, "id", "group", "ignore")),
+    *(f"data.{key}" for key in (*Reading.model_fields, "id", "group", "ignore") if key != "preprocess"),
+    "model.name",
+    "model.trust_remote_code",
     *(f"runtime.{key}" for key in ("workers", "device", "precision")),
 )
 
@@ -50,6 +54,10 @@ def shared_part(job: Job) -> dict[str, Any]:
         if plugins.is_reference(reference := lookup(values, key) or ""):
             file, _, name = reference.rpartition(":")
             assign(values, key, f"{Path(file).name}:{name}")
+    if model := values.get("model"):
+        model["name"] = hub.without_folder(model["name"])
+        if model["name"] in ("lstm", "auto"):  # they are sent as the first weights
+            model.pop("vectors", None)
     return json.loads(json.dumps({key: value for key, value in values.items() if value != {}}, default=repr))
 
 
@@ -64,7 +72,9 @@ def at_site(
     by_digest = {plugins.file_digest(f"{file}:"): file for file in files}
     for key in CODE_KEYS:
         part = key.removesuffix(".name")
-        if plugins.is_reference(reference := lookup(local, key) or "") and not getattr(given, part.rpartition(".")[2]):
+        if plugins.is_reference(reference := lookup(local, key) or "") and not getattr(
+            given, part.rpartition(".")[2], None
+        ):
             if (file := by_digest.get(code.get(part, ""))) is None:
                 found = "None of the files that --code names has that hash. " * bool(files)
                 raise FedloomError(
@@ -72,15 +82,41 @@ def at_site(
                     "Get that file from the organiser, read it, and name your copy with --code FILE."
                 )
             assign(local, key, f"{file.absolute()}:{reference.rpartition(':')[2]}")
+    _check_pretrained(local.get("model", {}), own)
     for key, value in own.items():
         if key not in SITE_KEYS:
             raise JobError(f"--set {key}: that is for the organiser to set. A site may set {', '.join(SITE_KEYS)}.")
-        assign(local, key, str(Path(value).absolute()) if key == "data.image_folder" else value)
+        assign(local, key, _absolute(key, value))
     return LoadedJob(validate(Job, local), frozenset())
 
 
-def unsent_digest(module: nn.Module) -> str:
-    """Of the shapes of the weights, and the values of the frozen ones."""
+def _check_pretrained(model: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    """The server may name a model on the hub, but no folder, and may not have a model's code run."""
+    name, copy = model.get("name", "auto"), own.get("model.name")
+    if name in ("lstm", "auto") and "vectors" in model:
+        raise FedloomError("The server's job names a file (model.vectors), which it must not. Tell the organiser.")
+    if copy is not None and not (hub.is_pretrained(name) and hub.is_pretrained(str(copy))):
+        raise JobError("--set model.name: a site may only name its own copy of the job's hf: model, as hf:FOLDER.")
+    if hub.is_pretrained(name) and copy is None and not _HUB_NAME.fullmatch(name):
+        raise FedloomError(
+            f"The job starts from a model in the organiser's folder {name!r}. "
+            "Get a copy, and name it with --set model.name=hf:FOLDER."
+        )
+    if model.get("trust_remote_code") and own.get("model.trust_remote_code") is not True:
+        raise FedloomError(
+            f"The job runs the code that comes with {name}. Read it, then --set model.trust_remote_code=true."
+        )
+
+
+def _absolute(key: str, value: Any) -> Any:
+    if key == "model.name" and (folder := Path(value.removeprefix(hub.PREFIX)).expanduser()).is_dir():
+        return f"{hub.PREFIX}{folder.absolute()}"
+    return str(Path(value).absolute()) if key == "data.image_folder" else value
+
+
+def unsent_digest(work: Workload) -> str:
+    """Of the shapes of the weights, the values of the frozen ones, and the tokenizer's words."""
+    module, words = work.module, getattr(work.task.features, "digest", "")
     frozen = {name: tensor for name, tensor in module.named_parameters() if not tensor.requires_grad}
     shapes = [(name, tuple(getattr(tensor, "shape", ()))) for name, tensor in module.state_dict().items()]
-    return hashlib.sha256(f"{shapes} {tensors_digest(frozen)}".encode()).hexdigest()
+    return hashlib.sha256(f"{shapes} {tensors_digest(frozen)}{words}".encode()).hexdigest()

@@ -12,17 +12,24 @@ from torch import nn
 
 from fedloom import plugins, seeds
 from fedloom.data.partitions import Population
-from fedloom.engine import defaults, hardware
+from fedloom.engine import defaults, fine_tuning, hardware
 from fedloom.engine.dataset import Dataset
-from fedloom.engine.parts import Parts, described
+from fedloom.engine.parts import Parts, described, for_task
 from fedloom.errors import FedloomError, suggest
 from fedloom.job.loading import LoadedJob
 from fedloom.job.schema import Job, Stop
 from fedloom.job.settings import JobError, Part
-from fedloom.models.catalog import MODELS, call_factory
+from fedloom.models.catalog import architecture_of, call_factory, is_named
+from fedloom.models.pretrained import Pretrained
+from fedloom.models.recurrent import Lstm
+from fedloom.models.transformer import Adapter
 from fedloom.runtimes.client_state import States
 from fedloom.runtimes.host import Workload
+from fedloom.tasks.own_task import OwnTarget
+from fedloom.tasks.targets import LOWER_IS_BETTER
 from fedloom.tasks.task import Task
+from fedloom.tasks.text.base import TextTask
+from fedloom.training.head import head_names
 from fedloom.training.learner import Execution, seed_globals, training_loss
 from fedloom.training.lesson import Recipe
 from fedloom.training.optimizer import StepRule
@@ -46,11 +53,16 @@ class Plan:
         return self.job.model_dump(exclude_none=True, exclude={"compare"})
 
     @property
+    def client_steps(self) -> tuple[str, ...]:
+        return self.parts.algorithm.client_steps + ("feature_sums",) * self.work.fits_head
+
+    @property
     def cohort_size(self) -> int:
         return min(self.job.clients.per_round or 1, len(self.work.population))
 
 
 def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) -> Plan:
+    parts = for_task(loaded, parts, dataset.task.name)
     division, task, algorithm = dataset.division, dataset.task, parts.algorithm
     job = parts.job.model_copy(update={"data": division.data, "clients": division.clients})
     assert job.clients.per_round
@@ -58,27 +70,37 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) 
     seed_globals(int(seeds.stream(job.seed, "model").integers(2**63)), _CPU)
     rows = dataset.rows["train"]
     module, model = _build_model(loaded, parts, task, rows)
-    sample = dataset.examples.get("train") or task.blank(_TRIAL_ROWS)
+    is_text, is_pretrained = isinstance(task, TextTask), isinstance(module, Adapter)
+    sample = (not is_text and dataset.examples.get("train")) or task.blank(_TRIAL_ROWS)
     trial = task.batch(sample, np.arange(_TRIAL_ROWS) % len(sample), _CPU)
-    check_fit(module, trial, task.target)
+    check_fit(module, trial, task)
     job = job.model_copy(update={"model": model, "stop": _stop(job, task)})
-    job = defaults.training(job, task, algorithm, rows, count_work(module, trial.inputs)[0])
+    counted = count_work(module, trial, task)
+    if fine_tuning.applies(job):
+        job = fine_tuning.training(job, task, algorithm, rows, module)
+    else:
+        job = defaults.training(job, task, algorithm, rows, counted[0])
     train = job.train
     if train.augment != "none" and task.name != "image-classification":
         raise JobError(f'train.augment = {train.augment!r} is for images, but the task is {task.name}. Use "none".')
-    recipe = _recipe(job, parts)
+    if train.by_length and not is_text:
+        raise JobError(f"train.by_length is for text, but the task is {task.name}. Remove it.")
+    head = model.parameters["head"] if is_pretrained and algorithm.shares_model else "random"
+    recipe = _recipe(job, parts, held=head_names(module) if head == "fixed" else ())
 
     # Tables keep full precision unless asked: bf16 would round their features to three digits.
     bf16_wanted = job.runtime.precision == "bf16" or (
-        job.runtime.precision == "auto" and task.name == "image-classification" and hardware.has_fast_bf16(device)
+        job.runtime.precision == "auto"
+        and (task.name == "image-classification" or is_pretrained)
+        and hardware.has_fast_bf16(device)
     )
-    costs = profile(module, trial, partial(training_loss, task, recipe), bf16_wanted)
+    costs = profile(module, trial, counted, partial(training_loss, task, recipe), bf16_wanted)
     if job.runtime.precision == "bf16" and not costs.takes_bf16:
         raise JobError('runtime.precision = "bf16", but the model fails in it. Use "auto" or "fp32".')
 
     population = Population.from_owners(np.zeros(rows, np.int64)) if algorithm.pools_rows else division.population
     per_round, largest = min(job.clients.per_round or 1, len(population)), int(population.sizes.max())
-    together = job.runtime.batch_clients and per_round > 1 and not job.runtime.has_sites
+    together = job.runtime.batch_clients and per_round > 1 and not (job.runtime.has_sites or is_text or is_pretrained)
     group = group_size(module, trial.inputs, costs, recipe, population.sizes) if together else 1
     step_products = costs.products * min(recipe.batch_size, largest) * max(1, min(group, per_round // 2))
     bf16 = costs.takes_bf16 and (job.runtime.precision == "bf16" or hardware.bf16_pays(step_products))
@@ -93,14 +115,21 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) 
         recipe=recipe,
         cosine_rounds=(train.decay_rounds or job.rounds) if train.schedule == "cosine" else None,
         test_owners=division.test_owners,
-        execution=Execution(device, bf16, costs, steady, user_code=bool(parts.code)),
+        execution=Execution(device, bf16, costs, steady, user_code=bool(parts.code) or is_pretrained),
         group_size=group,
         sample=trial.inputs.contiguous(),
         seed=job.seed,
         states=states,
+        fits_head=head != "random",
     )
+    # Weights, what was received, the sum, gradients, two moments, and about as much again for activations.
+    worker_bytes = sum(own.nbytes * (10 if own.requires_grad else 2) for own in module.parameters()) * is_pretrained
     return Plan(
-        job, parts, dataset, work, *hardware.processes_and_threads(job.runtime, device, per_round, step_products)
+        job,
+        parts,
+        dataset,
+        work,
+        *hardware.processes_and_threads(job.runtime, device, per_round, step_products, worker_bytes),
     )
 
 
@@ -110,21 +139,25 @@ def _build_model(loaded: LoadedJob, parts: Parts, task: Task, rows: int) -> tupl
     if own is None:
         if part.name == "auto":
             part = Part.model_validate(defaults.model(task, rows) | part.parameters)
-        architecture = loaded.configure("model", part, MODELS[part.name])
-        return architecture.build(shape, outputs), described(part.name, architecture)
+        architecture = loaded.configure("model", part, architecture_of(part.name))
+        if isinstance(architecture, Pretrained):
+            architecture = fine_tuning.suited(architecture, parts.job, task, parts.algorithm)
+        elif isinstance(architecture, Lstm):
+            architecture = architecture.suited(task.name)
+        return architecture.build_for(part.name, task.need), described(part.name, architecture)
     if isinstance(own, nn.Module):
         return copy.deepcopy(own).to(_CPU).float(), Part(name=f"python:{type(own).__name__}")
     if not callable(own):
         raise FedloomError("model should be a torch.nn.Module, or a function or class that makes one.")
     parameters = (
-        {} if part.name in MODELS else loaded.parameters("model", part, list(inspect.signature(own).parameters))
+        {} if is_named(part.name) else loaded.parameters("model", part, list(inspect.signature(own).parameters))
     )
     from_file = plugins.is_reference(part.name) and getattr(own, "__module__", "").startswith(plugins.MODULE_PREFIX)
     name = part.name if from_file else f"python:{getattr(own, '__name__', type(own).__name__)}"
     return call_factory(own, parameters, shape, outputs).to(_CPU).float(), Part(name=name, **parameters)
 
 
-def _recipe(job: Job, parts: Parts) -> Recipe:
+def _recipe(job: Job, parts: Parts, held: tuple[str, ...]) -> Recipe:
     train = job.train
     assert train.optimizer and train.batch_size and train.augment and train.lr is not None
     rule = StepRule(
@@ -134,8 +167,20 @@ def _recipe(job: Job, parts: Parts) -> Recipe:
         train.nesterov,
         train.weight_decay or 0.0,
         train.clip_gradient or 0.0,
+        embedding_gain=train.embedding_gain or 1.0,
     )
-    return Recipe(rule, train.batch_size, train.epochs, train.steps, train.augment, parts.loss, parts.step)
+    return Recipe(
+        rule,
+        train.batch_size,
+        train.epochs,
+        train.steps,
+        train.augment,
+        parts.loss,
+        parts.step,
+        train.warmup,
+        bool(train.by_length),
+        held,
+    )
 
 
 def _stop(job: Job, task: Task) -> Stop:
@@ -144,6 +189,6 @@ def _stop(job: Job, task: Task) -> Stop:
         raise JobError(f"stop.metric = {stop.metric!r} is not a score of this task. {suggest(str(stop.metric), known)}")
     if defaults.stops_early(job) and not (job.data.validation_fraction or job.data.validation):
         raise JobError("stopping is judged on validation rows, but data.validation_fraction is 0. Raise or remove it.")
-    if stop.metric in ("accuracy", "f1", "auc", "r2") and (stop.target or 0) > 1:
+    if stop.metric not in LOWER_IS_BETTER and not isinstance(task.target, OwnTarget) and (stop.target or 0) > 1:
         raise JobError(f"stop.target = {stop.target}, but {stop.metric} is a fraction. Write 0.9 for 90%.")
     return stop

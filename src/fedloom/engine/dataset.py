@@ -8,16 +8,19 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fedloom.allocator import return_freed_memory
-from fedloom.data.table import Table
+from fedloom.data.table import Table, natural_order
 from fedloom.engine import defaults
 from fedloom.engine.parts import Given, Parts
 from fedloom.engine.splitting import Division, divide
 from fedloom.job.schema import Data
+from fedloom.tasks.examples import Examples
 from fedloom.tasks.holder import Holder
 from fedloom.tasks.layout import Layout, describe
-from fedloom.tasks.learning import learn_task, with_images_decoded
+from fedloom.tasks.learning import checked_classes, declared_classes, learn_task, with_images_decoded
 from fedloom.tasks.statistics import Survey
-from fedloom.tasks.task import Examples, Task
+from fedloom.tasks.targets import Classes
+from fedloom.tasks.task import Task
+from fedloom.tasks.text.base import note_cut_short
 
 log = logging.getLogger("fedloom")
 
@@ -52,14 +55,30 @@ def encode(parts: Parts, division: Division, tables: dict[str, Table]) -> Datase
                 f"{train.error_at(int(bad.argmax()), 'the input holds NaN or infinity')}; the model gets it so."
             )
     # Answers add up over rows, so one holder of them all answers as the many clients would.
-    task = learn_task(Survey(layout, Holder(train, layout).answer), division.data, division.classes, train.name)
+    survey = Survey(layout, Holder(train, layout, division.population).answer)
+    task = learn_task(survey, division.data, classes_of(division, layout, train), parts.model_part, train.name)
     return_freed_memory()
     division = dataclasses.replace(division, data=with_layout(division.data, layout))
     return Dataset(division, task, encode_tables(task, tables | {"train": train}))
 
 
 def encode_tables(task: Task, tables: dict[str, Table]) -> dict[str, Examples]:
-    return {name: task.encode(table, labelled=name != "unlabeled") for name, table in tables.items()}
+    encoded = {name: task.encode(table, labelled=name != "unlabeled") for name, table in tables.items()}
+    for name, examples in encoded.items():
+        note_cut_short(f"The {name} rows", examples.cut_short, len(examples))
+    return encoded
+
+
+def classes_of(division: Division, layout: Layout, train: Table) -> Classes | None:
+    """The classes, or the tags."""
+    if layout.task != "sequence-tagging":
+        return division.classes
+    tags, label = layout.labels(train), layout.label.name
+    classes = checked_classes(
+        label, declared_classes(division.data) or natural_order(tags.text(label).names), train.name
+    )
+    classes.encode(tags)
+    return classes
 
 
 def layout_of(parts: Parts, data: Data, table: Table) -> Layout:

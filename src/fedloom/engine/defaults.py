@@ -8,10 +8,14 @@ from collections.abc import Collection
 from typing import Any
 
 from fedloom.algorithms.base import Algorithm
-from fedloom.job.schema import Data, Job, Train
+from fedloom.engine import fine_tuning
+from fedloom.job.schema import TEXT_TASKS, Data, Job, Train
 from fedloom.job.settings import Part
+from fedloom.models.pretrained import default_name
 from fedloom.tasks.features import ImageFeatures
 from fedloom.tasks.task import Task
+from fedloom.tasks.text.base import TextTask
+from fedloom.tasks.text.tokens import Subwords
 from fedloom.training.optimizer import StepRule
 
 _WORK = 3.2e12  # multiply-adds in the forward passes of a default run: about a minute on two cores
@@ -27,6 +31,8 @@ def algorithm(job: Job) -> Part:
     """Momentum on the server closes most of the gap to pooled training, but would multiply a rate set by hand."""
     if _is_by_hand(job.train) or job.train.momentum or job.train.nesterov:
         return Part(name="fedavg")
+    if fine_tuning.applies(job):
+        return Part(name="fedopt" if job.train.recipe == "fednlp" else "fedavgm")
     return Part.model_validate({"name": "fedavgm", "beta": 0.9, "nesterov": True})
 
 
@@ -38,7 +44,7 @@ def held_out(job: Job, data: Data, given: Collection[str]) -> Data:
 
 
 def client_count(data: Data, rows: int) -> int:
-    return max(2, min(4 if data.task == "image-classification" else 10, rows // 100))
+    return max(2, min(4 if data.task in ("image-classification", *TEXT_TASKS) else 10, rows // 100))
 
 
 def per_round(clients: int) -> int:
@@ -46,10 +52,14 @@ def per_round(clients: int) -> int:
 
 
 def longest_image_side(model: Part | None, own: bool) -> int:
-    return 224 if own or (model is not None and model.name in ("resnet18", "resnet50")) else 48
+    return 224 if own or (model is not None and model.name.startswith(("resnet18", "resnet50", "hf:"))) else 48
 
 
 def model(task: Task, rows: int) -> dict[str, Any]:
+    if isinstance(task, TextTask):
+        return {
+            "name": default_name(task.name, task.features.is_foreign) if isinstance(task.features, Subwords) else "lstm"
+        }
     shape = task.features.shape
     if task.name == "image-classification" and len(shape) == 3 and min(shape[1:]) >= 6:
         return {"name": "resnet8"}

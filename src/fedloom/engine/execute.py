@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fedloom.engine import defaults, hardware
+from fedloom.engine import defaults, fine_tuning, hardware
 from fedloom.engine.assembly import Plan, assemble
 from fedloom.engine.dataset import Dataset, load_dataset
 from fedloom.engine.identity import difference, identity
@@ -19,7 +19,8 @@ from fedloom.engine.rounds import Observer, Outcome, Progress, Rounds
 from fedloom.errors import FedloomError, missing_extra
 from fedloom.job.loading import LoadedJob
 from fedloom.job.schema import Reading
-from fedloom.runs.export import export_model, lasting_reading, load, tensors_digest
+from fedloom.models.transformer import Adapter
+from fedloom.runs.export import export_model, lasting_reading, load, predictor, tensors_digest
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.tensorboard import TensorBoardLog, require_tensorboard
 from fedloom.runtimes.calls import Runtime
@@ -58,6 +59,7 @@ class DatasetCache:
                 split_seed,
                 defaults.stops_early(job),
                 own,
+                job.model if fine_tuning.applies(job) or job.data.task is None else None,
                 defaults.longest_image_side(job.model, own),
             )
         )
@@ -102,7 +104,12 @@ def conduct(plan: Plan, folder: RunFolder, observer: Observer, open_runtime: Ope
     """Runs what is left of the plan in a folder that the caller has locked."""
     job = plan.job_values()
     if (progress := stored_progress(plan, folder)) is None:
-        return Finished(load(folder.model, model=plan.work.module), folder.read_metrics(), folder.read_summary())
+        # An exported Hugging Face model has its LoRA merged in, so it does not fit the module that trains.
+        own = None if isinstance(plan.work.module, Adapter) else plan.work.module
+        is_trusted = job["model"].get("trust_remote_code", False)
+        return Finished(
+            load(folder.model, model=own, trust_code=is_trusted), folder.read_metrics(), folder.read_summary()
+        )
     plan.work.states.restore(progress.versions or {})
     folder.begin(identity(plan), job, progress.metrics_bytes)
     began, observers = time.perf_counter(), [observer]
@@ -118,7 +125,8 @@ def conduct(plan: Plan, folder: RunFolder, observer: Observer, open_runtime: Ope
 
 
 def predictor_of(plan: Plan) -> Predictor:
-    return Predictor(plan.work.module, plan.work.task, Reading(**lasting_reading(plan.job.data)), plan.job.data.id)
+    reading = Reading(**lasting_reading(plan.job.data), preprocess=plan.job.data.preprocess)
+    return predictor(plan.work.module, plan.work.task, reading, plan.job.data.id)
 
 
 def runtime_named(name: str | None, scratch: Path) -> OpenRuntime:
@@ -181,6 +189,11 @@ def _finish(plan: Plan, job: dict[str, Any], outcome: Outcome, folder: RunFolder
         "stopped": outcome.stopped,
         **{key: sum(line[key] for line in history) for key in ("bytes_up", "bytes_down", "left_out")},
         "rows": plan.dataset.rows,
+        **(
+            {"cut_short": cut}
+            if (cut := {name: own.cut_short for name, own in work.examples.items() if own.cut_short})
+            else {}
+        ),
         "parameters": len(progress.state.weights.parameters),
         "runtime": {
             "name": plan.job.runtime.name,
@@ -201,6 +214,6 @@ def _finish(plan: Plan, job: dict[str, Any], outcome: Outcome, folder: RunFolder
 
         assert plan.job.model
         export_model(folder.model, work.module, work.task, plan.job.model, plan.job.data)
-        split = Split.of(division.population, division.strata, division.class_names) if len(division.strata) else None
+        split = Split.of(division.population, division.strata, division.strata_names) if len(division.strata) else None
         folder.finish(run_page(job, summary, history, split), summary)
     return Finished(predictor_of(plan), history, summary)

@@ -9,6 +9,7 @@ from fedloom.runtimes import gpus
 
 _BF16_PRODUCTS = 10_000_000  # multiply-adds in a step; below this the casts cost more than they save
 _THREAD_PRODUCTS = 30_000_000  # the least work in a step for each thread
+_WORKERS_BYTES, _CORE_BYTES = 4 << 30, 1 << 28  # for all workers together, or for each core if that is more
 
 
 def choose_device(runtime: Runtime) -> torch.device:
@@ -39,13 +40,17 @@ def bf16_pays(step_products: int) -> bool:
 
 
 def processes_and_threads(
-    runtime: Runtime, device: torch.device, per_round: int, step_products: int
+    runtime: Runtime, device: torch.device, per_round: int, step_products: int, worker_bytes: int
 ) -> tuple[int, int]:
-    """One thread for each worker is quickest. Only cores that would otherwise idle become extra threads."""
+    """One thread for each worker is quickest. Only cores that would otherwise idle become extra threads.
+
+    But a large model keeps several threads busy, and each worker would hold it several times over.
+    """
     if device.type == "cuda":
         return min(runtime.workers or len(_slots(runtime)), per_round), 1
     from loky import cpu_count  # it knows of affinity masks and container quotas
 
     cores = runtime.workers or cpu_count()
-    processes = min(cores, per_round)
+    room = max(_WORKERS_BYTES, cores * _CORE_BYTES) // max(1, worker_bytes)
+    processes = min(cores, per_round, runtime.workers or max(1, room))
     return processes, max(1, min(cores // processes, step_products // _THREAD_PRODUCTS))

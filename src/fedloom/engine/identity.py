@@ -9,27 +9,28 @@ from typing import Any
 
 from fedloom import plugins
 from fedloom.engine.assembly import Plan
-from fedloom.job.loading import CODE_KEYS, DATA_KEYS, dotted
+from fedloom.job.loading import CODE_KEYS, DATA_KEYS, FILE_KEYS, dotted
 from fedloom.job.schema import Deploy, Runtime
+from fedloom.models import hub
 from fedloom.runs.export import tensors_digest
 
 _BUILT = "the model's layers or starting weights"
 # These change how long a run goes on, or where it runs, but not what a round computes.
-_FREE_KEYS = (
+_FREE_KEYS = {
     *DATA_KEYS,
     "rounds",
     "eval_every",
     "tensorboard",
-    "data.image_folder",
+    *FILE_KEYS,
     "stop.target",
     "stop.patience",
     *(f"runtime.{key}" for key in Runtime.model_fields if key != "precision"),
     *(f"deploy.{key}" for key in Deploy.model_fields),
-)
+}
 
 
 def lasting_settings(job: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in dotted(job) if ".".join(key.split(".")[:2]) not in _FREE_KEYS}
+    return {key: value for key, value in dotted(job) if not {key, ".".join(key.split(".")[:2])} & _FREE_KEYS}
 
 
 def identity(plan: Plan) -> dict[str, Any]:
@@ -38,8 +39,12 @@ def identity(plan: Plan) -> dict[str, Any]:
     for key in CODE_KEYS:  # files are known by their content, so a project may move
         if plugins.is_reference(settings.get(key, "")):
             settings[key] = Path(settings[key]).name
+    name = settings["model.name"]
+    settings["model.name"] = hub.without_folder(name)
     contents = plan.dataset.digests | plan.parts.code
-    if plan.parts.model is not None:
+    if hub.is_pretrained(name) or name == "lstm":
+        contents[_BUILT] = tensors_digest(plan.work.module.state_dict())
+    elif plan.parts.model is not None:
         layers = re.sub(r" at 0x\w+", "", repr(plan.work.module)).encode()
         contents[_BUILT] = tensors_digest(plan.work.module.state_dict()) + hashlib.sha256(layers).hexdigest()
     return json.loads(json.dumps({"settings": settings, "contents": contents}, default=repr))

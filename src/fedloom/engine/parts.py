@@ -14,12 +14,12 @@ from fedloom.aggregation.stages import Clip, Stage
 from fedloom.algorithms.base import Algorithm
 from fedloom.algorithms.catalog import ALGORITHMS
 from fedloom.data.partitions import PARTITIONS, Partition
-from fedloom.engine import defaults
+from fedloom.engine import defaults, fine_tuning
 from fedloom.errors import FedloomError
 from fedloom.job.loading import LoadedJob, choose
 from fedloom.job.schema import Job
 from fedloom.job.settings import JobError, Part, Settings
-from fedloom.models.catalog import MODELS
+from fedloom.models.catalog import architecture_of
 from fedloom.training.lesson import Loss, Step
 
 
@@ -46,6 +46,11 @@ class Parts:
     loss: Loss | None
     step: Step | None
     code: dict[str, str]  # a digest of each piece of the user's code
+
+    @property
+    def model_part(self) -> Part:
+        """What is known of the model before it is built."""
+        return Part(name="python:") if self.model is not None else self.job.model or Part(name="auto")
 
 
 def choose_parts(loaded: LoadedJob, given: Given) -> Parts:
@@ -77,7 +82,9 @@ def choose_parts(loaded: LoadedJob, given: Given) -> Parts:
     )
     model = own("model", given.model, plugged(job.model))
     if model is None and job.model is not None and job.model.name != "auto":
-        loaded.configure("model", job.model, choose("model.name", job.model.name, MODELS))
+        loaded.configure("model", job.model, architecture_of(job.model.name))
+    own("data.preprocess", None, job.data.preprocess)
+    own("data.own_task", None, job.data.own_task)
     rule_part = job.aggregation.rule
     rule = loaded.configure("aggregation.rule", rule_part, choose("aggregation.rule", rule_part.name, RULES))
     partition, clients = None, job.clients
@@ -100,6 +107,18 @@ def choose_parts(loaded: LoadedJob, given: Given) -> Parts:
     return parts if algorithm.federated else dataclasses.replace(parts, rule=RULES["mean"](), stages=[])
 
 
+def for_task(loaded: LoadedJob, parts: Parts, task: str | None) -> Parts:
+    """Only the rows may have shown that the task is one of text, for which the algorithm has other defaults."""
+    told = loaded.job.model_copy(update={"data": loaded.job.data.model_copy(update={"task": task})})
+    assert parts.job.algorithm
+    if fine_tuning.applies(loaded.job) == fine_tuning.applies(told) or parts.job.algorithm.name.startswith("python:"):
+        return parts
+    part = told.algorithm or defaults.algorithm(told)
+    own = plugins.load(part.name) if plugins.is_reference(part.name) else None
+    algorithm, part = _algorithm(dataclasses.replace(loaded, job=told), part, own)
+    return dataclasses.replace(parts, job=parts.job.model_copy(update={"algorithm": part}), algorithm=algorithm)
+
+
 def described(name: str, settings: Settings) -> Part:
     return Part(name=name, **settings.model_dump(exclude_none=True))
 
@@ -112,7 +131,8 @@ def _algorithm(loaded: LoadedJob, part: Part, own: Any) -> tuple[Algorithm, Part
     kind = own or choose("algorithm.name", part.name, ALGORITHMS)
     if not (inspect.isclass(kind) and issubclass(kind, Algorithm)):
         raise FedloomError(f"The algorithm {part.name} should be a subclass of fedloom.Algorithm or fedloom.FedAvg.")
-    algorithm = loaded.configure("algorithm", part, kind)
+    suited = Part(name=part.name, **fine_tuning.algorithm_defaults(loaded.job, part, kind) | part.parameters)
+    algorithm = loaded.configure("algorithm", suited, kind)
     passed = own is not None and not plugins.is_reference(part.name)
     return algorithm, described(f"python:{kind.__name__}" if passed else part.name, algorithm)
 

@@ -30,7 +30,8 @@ from fedloom.runtimes.client_state import StatesElsewhere
 from fedloom.runtimes.host import Host
 from fedloom.runtimes.mpi_pool import MpiPool
 from fedloom.runtimes.pool import Failure, PoolRuntime
-from fedloom.tasks.task import Examples, Task
+from fedloom.tasks.examples import Examples
+from fedloom.tasks.learning import restore_task
 from fedloom.training.network import Network
 from fedloom.weights import Weights
 
@@ -44,7 +45,7 @@ class RankData(Record):
     data: dict[str, Any]
     clients: dict[str, Any]
     task: dict[str, Any]
-    examples: dict[str, tuple[Any, Any]]
+    examples: dict[str, Examples]
     population: tuple[Any, Any]
     test_owners: Any
     digests: dict[str, str]
@@ -85,7 +86,7 @@ def _lead(
             division.data.model_dump(),
             division.clients.model_dump(),
             dataset.task.config(),
-            {name: (own.inputs, own.targets) for name, own in dataset.examples.items()},
+            dataset.examples,
             (division.population.order, division.population.starts),
             division.test_owners,
             dataset.digests,
@@ -127,8 +128,7 @@ def _work(ranks: "Ranks", loaded: LoadedJob, parts: Parts) -> Finished:
 def _plan(rank: int, loaded: LoadedJob, parts: Parts, sent: RankData) -> Plan:
     data, clients = Data.model_validate(sent.data), Clients.model_validate(sent.clients)
     division = Division(data, clients, None, Population(*sent.population), np.empty(0), None, sent.test_owners, None)
-    examples = {name: Examples(*arrays) for name, arrays in sent.examples.items()}
-    dataset = Dataset(division, Task.from_config(sent.task), examples, sent.digests)
+    dataset = Dataset(division, restore_task(sent.task, parts.job.model, data.own_task), sent.examples, sent.digests)
     plan = assemble(loaded, parts, dataset, StatesElsewhere())
     if changed := difference(sent.identity, identity(plan), {}):
         raise FedloomError(f"Rank {rank} has another job or other code than rank 0 ({changed}). Copy the files anew.")

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from fedloom.aggregation.total import is_finite
 from fedloom.algorithms.base import Scores, State
+from fedloom.allocator import return_freed_memory
 from fedloom.engine import stopping
 from fedloom.engine.assembly import Plan
 from fedloom.engine.health import Health
@@ -16,6 +17,7 @@ from fedloom.engine.server import RoundServer
 from fedloom.engine.stopping import Best
 from fedloom.errors import DivergedError, FedloomError, blaming_user_code
 from fedloom.messages import CohortLost, NothingToAverage, Record
+from fedloom.models.transformer import Adapter
 from fedloom.runs.folder import RunFolder
 from fedloom.runtimes.calls import Runtime
 from fedloom.tasks.task import ClientScores
@@ -26,6 +28,7 @@ from fedloom.weights import Weights
 log = logging.getLogger("fedloom")
 
 _CHECKPOINT_SECONDS = 2.0
+_LONG_ROUND = 10.0  # seconds; beside it, faulting memory in again costs little
 _MOST_WARNINGS = 5
 
 
@@ -78,7 +81,8 @@ class Rounds:
         if progress.state is None:
             with blaming_user_code():
                 progress = progress.replace(state=self._algorithm.start(Network(plan.work.module).read()))
-        if plan.job.runtime.has_sites:  # the server's memory is then its state and one sum
+        # The server's memory is then its state and one sum. Forked workers may share this copy, and so it stays.
+        if plan.job.runtime.has_sites or (runtime.processes == 1 and isinstance(plan.work.module, Adapter)):
             Network(plan.work.module).release()
         self._progress = self._good = progress
         self._test: tuple[int, Scores | None] | None = None
@@ -89,6 +93,8 @@ class Rounds:
         mark = time.perf_counter()
         while self._progress.round < self._last and not self._reason_to_stop():
             line = self._train(mark)
+            if line["seconds"] > _LONG_ROUND:
+                return_freed_memory()
             self._score(line)
             mark = time.perf_counter()
             self._record(line)
@@ -147,7 +153,10 @@ class Rounds:
                 seed_globals(int(server.rng.integers(2**63)), self._plan.work.execution.device)
             try:
                 with blaming_user_code(passing=NothingToAverage):
-                    state = self._algorithm.round(before.state, server)
+                    state = before.state
+                    if self._plan.work.fits_head and not before.health.good_rounds:
+                        state = self._algorithm.start(server.with_fitted_head(state.weights))
+                    state = self._algorithm.round(state, server)
             except CohortLost:
                 continue
             except NothingToAverage:

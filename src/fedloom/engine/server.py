@@ -1,5 +1,6 @@
 """The server's view of one round: it draws the cohort, makes calls and keeps the accounts."""
 
+import math
 from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,11 +17,14 @@ from fedloom.errors import FedloomError
 from fedloom.messages import NothingToAverage, Weighted, flatten, payload_bytes
 from fedloom.runtimes.calls import WRONG_SHAPE, Call, Replies, Runtime
 from fedloom.tasks.task import ClientScores, scores_by_client
+from fedloom.training.head import with_fitted_head
 from fedloom.training.learner import Learner
 from fedloom.training.lesson import Lesson, Trained
+from fedloom.training.network import Network
 from fedloom.weights import Weights
 
 _LISTED_CLIENTS = 100
+_HEAD_ROWS = 30_000
 
 
 @dataclass
@@ -97,6 +101,18 @@ class RoundServer:
         recipe = adjusted(work.recipe_at(self.round), changes)
         return self.learner.train(Lesson(weights, examples, chosen, self.rng, recipe, shift))
 
+    def with_fitted_head(self, weights: Weights) -> Weights:
+        """Asks all clients, or of very many rows a sample, since each may hold a class that no other has."""
+        plan, count = self._plan, len(self._plan.work.population)
+        wanted = min(count, max(len(self.cohort), math.ceil(count * _HEAD_ROWS / self.row_count)))
+        clients = {*self.cohort, *seeds.stream(plan.job.seed, "head").choice(count, wanted, replace=False).tolist()}
+        step = plan.parts.algorithm.feature_sums
+        replies = self._call(step, weights, list(clients), {}, summed=True, one_form=True)
+        if not replies:
+            raise NothingToAverage
+        self.accounts.used.clear()  # the round's clients are those that train
+        return with_fitted_head(weights, Network(plan.work.module), replies[0].content[0])
+
     def score(self, weights: Weights, split: Split) -> Scores:
         if split not in self._plan.dataset.rows:
             raise FedloomError(f"The algorithm scores {split} rows, but there are none. Set data.{split}_fraction.")
@@ -127,7 +143,7 @@ class RoundServer:
         one_form: bool,
     ) -> list[Replies]:
         algorithm, accounts = self._plan.parts.algorithm, self.accounts
-        if (name := getattr(step, "__name__", step)) not in algorithm.client_steps:
+        if (name := getattr(step, "__name__", step)) not in self._plan.client_steps:
             raise FedloomError(f"{name} is not a client step. List it in the algorithm's `client_steps`.")
         asked = self.cohort if clients is None else sorted(set(map(int, clients)))
         if asked and not 0 <= asked[0] <= asked[-1] < max(len(self._plan.work.population), self.cohort[-1] + 1):

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedloom import seeds
 from fedloom.data import roles, splits
+from fedloom.data.labels import split_by_label
 from fedloom.data.limits import MOST_CLASSES
 from fedloom.data.partitions import (
     ByColumn,
@@ -27,9 +28,7 @@ from fedloom.data.sources import HOLDER, Loaded
 from fedloom.data.strata import stand_in_classes
 from fedloom.data.table import Array, Table, natural_order
 from fedloom.engine import defaults
-from fedloom.engine.gathering import columns_of_names as columns_of_names
 from fedloom.engine.gathering import gather, key_of
-from fedloom.engine.gathering import text_columns as text_columns
 from fedloom.engine.holding_out import hold_out, people_of
 from fedloom.engine.parts import Given, Parts, described
 from fedloom.engine.topics import topics_of
@@ -56,10 +55,6 @@ class Division:
     test_owners: Array | None  # each test row's client or -1, where the data says
     unlabeled_owners: Array | None
     strata_names: list[str] | None = None  # None where the strata are ranges of a number
-
-    @property
-    def class_names(self) -> list[str] | None:
-        return self.classes.names if self.classes else None
 
     def client_name(self, client: int) -> str:
         return self.client_names[client] if self.client_names else str(client)
@@ -140,7 +135,7 @@ def _is_plain_array(table: Table, inputs: list[str]) -> bool:
 def set_unlabelled_aside(data: Data, tables: dict[str, Table], options: Options) -> dict[str, Table]:
     result = {}
     for name, table in tables.items():
-        result[name], rest = roles.split_by_label(table, data, options)
+        result[name], rest = split_by_label(table, data, options)
         if rest is not None and name == "train":
             result["unlabeled"] = rest
     return result

@@ -1,13 +1,12 @@
 """Groups texts by topic, with k-means on sentence embeddings."""
 
 import hashlib
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fedloom import seeds
 from fedloom.data.answers import gold_answers
@@ -16,6 +15,7 @@ from fedloom.data.values import text_of
 from fedloom.job.schema import TEXT_TASKS, Data
 from fedloom.job.settings import JobError
 from fedloom.models import hub
+from fedloom.models.kernels import quicken_linear_layers
 
 _USUAL_COUNTS = {"question-answering": 30, "seq2seq": 50, "language-modeling": 50}  # FedNLP's; it has 10 for tagging
 _MOST_TOKENS = 64
@@ -53,10 +53,7 @@ def embed(texts: list[str], model: str) -> Array:
     tokenizer = hub.open_part("AutoTokenizer", model)
     network = hub.open_part("AutoModel", model, dtype=torch.float32).eval()
     encoder = network.get_encoder() if network.config.is_encoder_decoder else network
-    if torch.backends.mkldnn.is_available():
-        for layer in encoder.modules():
-            if type(layer) is nn.Linear:
-                layer.forward = _through_onednn(layer)  # type: ignore[method-assign, assignment]
+    quicken_linear_layers(encoder)
     tokens = [ids or [0] for ids in tokenizer(texts, truncation=True, max_length=_MOST_TOKENS)["input_ids"]]
     lengths = np.array(list(map(len, tokens)))
     batches = []
@@ -71,12 +68,6 @@ def embed(texts: list[str], model: str) -> Array:
 
     with ThreadPoolExecutor(cpu_count(), initializer=torch.set_num_threads, initargs=(1,)) as pool:
         return np.concatenate(list(pool.map(pooled, batches)))[np.argsort(np.concatenate(batches))]
-
-
-def _through_onednn(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
-    """The same product, which torch's default library computes at less than half the speed on some processors."""
-    weight, bias = (part if part is None else part.detach().to_mkldnn() for part in (layer.weight, layer.bias))
-    return lambda inputs: nn.functional.linear(inputs.to_mkldnn(), weight, bias).to_dense()
 
 
 def _subjects(table: Table, data: Data) -> list[str]:

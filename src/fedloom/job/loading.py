@@ -15,7 +15,8 @@ from fedloom.job.schema import Job
 from fedloom.job.settings import JobError, Part, Settings, validate
 
 DATA_KEYS = ("data.train", "data.test", "data.validation", "server.labeled")
-CODE_KEYS = ("model.name", "algorithm.name", "train.loss", "train.step")
+CODE_KEYS = ("model.name", "algorithm.name", "train.loss", "train.step", "data.preprocess", "data.own_task")
+FILE_KEYS = ("data.image_folder", "model.vectors", "clients.partition.file")
 _PARTS = ("model", "algorithm", "clients.partition", "aggregation.rule")
 
 S = TypeVar("S", bound=Settings)
@@ -153,8 +154,14 @@ def _anchor_paths(values: dict[str, Any], folders: list[Path]) -> None:
     for key in DATA_KEYS:
         if (paths := lookup(values, key)) is not None:
             assign(values, key, [anchored(path) for path in (paths if isinstance(paths, list) else [paths])])
-    if folder := lookup(values, "data.image_folder"):
-        assign(values, "data.image_folder", anchored(folder))
+    for key in FILE_KEYS:
+        # A model of the user's own may have a parameter of that name.
+        if (file := lookup(values, key)) and (key != "model.vectors" or lookup(values, "model.name") in (None, "lstm")):
+            assign(values, key, anchored(file))
+    for key in ("model.name", "clients.partition.model"):
+        if isinstance(name := lookup(values, key), str) and name.startswith("hf:"):
+            path = anchored(name[3:])
+            assign(values, key, f"hf:{path}" if Path(path).is_dir() or name[3:].startswith((".", "~")) else name)
     for key in CODE_KEYS:
         if isinstance(reference := lookup(values, key), str) and plugins.is_reference(reference):
             file, _, name = reference.rpartition(":")

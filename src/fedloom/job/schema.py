@@ -14,7 +14,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Name = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
 Names = Annotated[list[Name], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
 TextTaskName = Literal["text-classification", "sequence-tagging", "question-answering", "seq2seq", "language-modeling"]
-TaskName = Literal["image-classification", "tabular-classification", "tabular-regression"] | TextTaskName
+TaskName = Literal["image-classification", "tabular-classification", "tabular-regression", TextTaskName]
 TEXT_TASKS: tuple[str, ...] = get_args(TextTaskName)
 
 
@@ -98,6 +98,10 @@ class Train(Settings):
     augment: Literal["none", "crop", "flip", "crop-flip"] | None = None
     loss: str | None = None
     step: str | None = None
+    embedding_gain: Positive | None = None
+    warmup: Fraction | None = None
+    by_length: bool | None = None
+    recipe: Literal["fednlp"] | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -7,9 +7,14 @@ from typing import Any
 from torch import nn
 
 from fedloom.errors import FedloomError, blaming_user_code, suggest
+from fedloom.job.loading import choose
 from fedloom.job.settings import JobError
+from fedloom.models import hub
+from fedloom.models.architecture import Architecture
+from fedloom.models.pretrained import Pretrained
+from fedloom.models.recurrent import Lstm
 from fedloom.models.resnet import ResNet8, ResNet18, ResNet50
-from fedloom.models.simple import Architecture, Cnn, Linear, Mlp
+from fedloom.models.simple import Cnn, Linear, Mlp
 
 MODELS: dict[str, type[Architecture]] = {
     "linear": Linear,
@@ -18,7 +23,19 @@ MODELS: dict[str, type[Architecture]] = {
     "resnet8": ResNet8,
     "resnet18": ResNet18,
     "resnet50": ResNet50,
+    "lstm": Lstm,
 }
+
+
+def is_named(name: str) -> bool:
+    """As opposed to a model of the user's own."""
+    return name in MODELS or hub.is_pretrained(name)
+
+
+def architecture_of(name: str) -> type[Architecture]:
+    if "/" in name and not hub.is_pretrained(name):
+        raise JobError(f'model.name = {name!r} is unknown. For a Hugging Face model, write "hf:{name}".')
+    return Pretrained if hub.is_pretrained(name) else choose("model.name", name, MODELS)
 
 
 def call_factory(

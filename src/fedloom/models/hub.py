@@ -15,6 +15,12 @@ def is_pretrained(name: str) -> bool:
     return name.startswith(PREFIX)
 
 
+def without_folder(name: str) -> str:
+    """A model in a folder is known by its weights, so that the folder may move, and need not be told to others."""
+    path = Path(name.removeprefix(PREFIX))
+    return f"{PREFIX}./{path.name}" if is_pretrained(name) and path.is_absolute() else name
+
+
 def library() -> Any:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would not survive the workers' fork
     with missing_extra("nlp", "A Hugging Face model"):
@@ -57,10 +63,20 @@ def _explained(name: str, problem: str) -> str:
             "model.trust_remote_code = true, or pass --trust-code to evaluate and predict."
         )
     if "model.safetensors" in problem:
-        return f"{name} has no weights in safetensors, and a pickle is never opened. Convert them, and name that folder."
+        return (
+            f"{name} has no weights in safetensors, and a pickle is never opened. Convert them, and name that folder."
+        )
     if any(sign in problem.lower() for sign in ("connect", "offline", "timed out")):
         return (
             f"Cannot download {name}: there is no network, and no copy in the cache. "
             'Fetch it elsewhere with "hf download", and name its folder as hf:FOLDER.'
         )
     return f"Cannot open {name}. Check the name, and log in with HF_TOKEN if it is private. ({problem[:300]})"
+
+
+def image_settings(name: str) -> dict[str, Any]:
+    """Read as plain values: most of the library's image processors need torchvision."""
+    try:
+        return library().ImageProcessingMixin.get_image_processor_dict(name.removeprefix(PREFIX))[0]
+    except OSError as error:
+        raise FedloomError(f"{name} has no preprocessor_config.json, which says how to scale images.") from error

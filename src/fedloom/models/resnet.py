@@ -6,7 +6,8 @@ from typing import ClassVar, Literal
 from torch import Tensor, nn
 
 from fedloom.job.schema import Count
-from fedloom.models.simple import Architecture, image_shape
+from fedloom.models.architecture import Architecture
+from fedloom.models.simple import image_shape
 
 _LARGE_IMAGE = 64  # above this side, the stem shrinks the image four times, as for ImageNet
 

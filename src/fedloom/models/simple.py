@@ -6,12 +6,8 @@ from typing import Literal
 from torch import nn
 
 from fedloom.job.schema import Count, Fraction
-from fedloom.job.settings import JobError, Settings
-
-
-class Architecture(Settings):
-    def build(self, input_shape: list[int], outputs: int) -> nn.Module:
-        raise NotImplementedError
+from fedloom.job.settings import JobError
+from fedloom.models.architecture import Architecture
 
 
 def image_shape(input_shape: list[int], least_side: int = 1) -> list[int]:

@@ -5,15 +5,23 @@ import textwrap
 
 from torch import nn
 
+from fedloom.models.recurrent import BiLstm, Keyboard
 from fedloom.models.resnet import Residual
+
+_DOCSTRING = '"""The network of model.safetensors: build().load_state_dict(safetensors.torch.load_file(...))."""\n\n'
 
 
 def as_source(module: nn.Module) -> str:
+    if isinstance(module, BiLstm | Keyboard):
+        imports = "import torch\nfrom torch import Tensor, nn\nfrom torch.nn import functional\n"
+        call = f"{type(module).__name__}(nn.{module.table!r}, {', '.join(map(repr, module.arguments))})"
+        return "\n\n".join(
+            [_DOCSTRING + imports, inspect.getsource(type(module)), f"def build():\n    return {call}\n"]
+        )
     uses_residual = any(isinstance(part, Residual) for part in module.modules())
     return "\n\n".join(
         [
-            '"""The network of model.safetensors: build().load_state_dict(safetensors.torch.load_file(...))."""\n\n'
-            f"from torch import {'Tensor, ' * uses_residual}nn\n",
+            _DOCSTRING + f"from torch import {'Tensor, ' * uses_residual}nn\n",
             *([inspect.getsource(Residual)] if uses_residual else []),
             f"def build():\n{textwrap.indent(f'return {_expression(module)}', '    ')}\n",
         ]

@@ -12,7 +12,7 @@ import numpy as np
 
 from fedloom.data.partitions import Population
 from fedloom.data.table import Array
-from fedloom.job.loading import CODE_KEYS, DATA_KEYS, assign, lookup
+from fedloom.job.loading import CODE_KEYS, DATA_KEYS, FILE_KEYS, assign, lookup
 from fedloom.report import charts
 from fedloom.runs.folder import job_text
 from fedloom.tasks.targets import LOWER_IS_BETTER
@@ -20,13 +20,6 @@ from fedloom.tasks.targets import LOWER_IS_BETTER
 _MOST_BARS = 60
 _MOST_COLOURS = 20
 _MOST_CONFUSION = 20
-_OTHER_PATHS = (
-    "data.image_folder",
-    "data.preprocess",
-    "model.vectors",
-    "clients.partition.file",
-    "clients.partition.model",
-)
 Lines = Sequence[Mapping[str, Any]]
 
 
@@ -167,8 +160,8 @@ def _traffic(history: Lines) -> str:
 def _without_folders(job: Mapping[str, Any]) -> dict[str, Any]:
     """A page that is passed around should not show how its author's disk is laid out."""
     short = copy.deepcopy(dict(job))
-    for key in (*DATA_KEYS, *CODE_KEYS, *_OTHER_PATHS):
-        if value := lookup(short, key):
+    for key in (*DATA_KEYS, *CODE_KEYS, *FILE_KEYS, "clients.partition.model"):
+        if isinstance(value := lookup(short, key), str | list):
             assign(short, key, _last_part(value) if isinstance(value, str) else list(map(_last_part, value)))
     return short
 

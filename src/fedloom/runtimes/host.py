@@ -22,8 +22,9 @@ from fedloom.errors import FedloomError, blaming_user_code
 from fedloom.messages import LazyVector, Record, Weighted, flatten, formed, map_parts, payload_bytes
 from fedloom.runtimes.calls import NOT_FINITE, WRONG_SHAPE, Answer, Call, Replies
 from fedloom.runtimes.client_state import States
+from fedloom.tasks.examples import Examples
 from fedloom.tasks.targets import Sums
-from fedloom.tasks.task import Examples, Task
+from fedloom.tasks.task import Task
 from fedloom.training.learner import Execution
 from fedloom.training.lesson import Lesson, Recipe, Trained
 from fedloom.training.network import Network
@@ -52,6 +53,7 @@ class Workload:
     sample: Tensor
     seed: int
     states: States
+    fits_head: bool = False  # before the first round
 
     def on(self, device: str) -> "Workload":
         return dataclasses.replace(self, execution=dataclasses.replace(self.execution, device=torch.device(device)))

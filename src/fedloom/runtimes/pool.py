@@ -17,6 +17,7 @@ from fedloom.runtimes.host import Host, Scoring, Steps, Workload, scoring_spans
 from fedloom.runtimes.placement import assign, form_groups
 from fedloom.tasks.targets import Sums
 from fedloom.training.learner import Learner
+from fedloom.training.network import Network
 from fedloom.weights import Weights
 
 _CLIENT_OVERHEAD_ROWS = 8
@@ -58,7 +59,7 @@ class PoolRuntime:
 
     @cached_property
     def _host(self) -> Host:
-        return Host(self._work, copy.deepcopy(self._work.module))
+        return Host(self._work, Network(copy.deepcopy(self._work.module)).allocate().module)
 
     @property
     def learner(self) -> Learner:

@@ -37,11 +37,14 @@ class ImageFeatures:
     kind: Literal["image"] = "image"
 
     @classmethod
-    def learn(cls, survey: Survey, scale: bool) -> ImageFeatures:
+    def learn(cls, survey: Survey, scale: bool, as_fractions: bool) -> ImageFeatures:
+        """`as_fractions` is for a model that takes pixels from 0 to 1, and standardises them itself."""
         (field,) = survey.layout.inputs
         mean, std = np.zeros(field.shape[0]), np.full(field.shape[0], 1.0 if field.kind == "floats" else 255.0)
-        if scale:
+        if scale and not (as_fractions and field.kind == "bytes"):
             mean, std = statistics.pixel_scaling(survey)
+            if as_fractions:  # as bright and as varied as photographs are
+                mean, std = mean - 2 * std, std / 0.225
         return cls(
             field.name, list(field.shape), mean.tolist(), std.tolist(), field.kind == "bytes", field.kind == "deep"
         )

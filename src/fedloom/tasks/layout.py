@@ -7,9 +7,9 @@ from typing import Literal, TypeVar
 import numpy as np
 
 from fedloom.data.images import is_faint, usual_shape
-from fedloom.data.table import Dates, Pictures, Table, Text, column_key
+from fedloom.data.table import Dates, Lists, Pictures, Table, Text, column_key
 from fedloom.data.units import unit_of
-from fedloom.job.schema import Data, TaskName
+from fedloom.job.schema import TEXT_TASKS, Data, TaskName
 from fedloom.messages import Record
 
 T = TypeVar("T", bound=Hashable)
@@ -19,7 +19,7 @@ class Field(Record):
     """An image's shape is channels, height and width. Its pixels are bytes, floats, or files decoded to floats."""
 
     name: str
-    kind: Literal["number", "date", "category", "raw", "raw-whole", "bytes", "floats", "deep"]
+    kind: Literal["number", "date", "category", "raw", "raw-whole", "bytes", "floats", "deep", "text", "texts"]
     shape: tuple[int, ...] = ()  # of one row's value
     unit: str = ""
     is_empty: bool = False  # so that its kind is unknown
@@ -38,6 +38,22 @@ class Layout(Record):
     inputs: list[Field]
     label: Field
 
+    @property
+    def has_names(self) -> bool:
+        """The label is a class, or tags."""
+        return self.label.kind == "category"
+
+    def labels(self, table: Table) -> Table:
+        """The table; or for tagging, one with a row for each word's tag, which stands for its sentence in messages."""
+        if self.task != "sequence-tagging":
+            return table
+        tags = table.lists(self.label.name)
+        numbers: dict[str, int] = {}
+        codes = np.array([numbers.setdefault(tag, len(numbers)) for own in tags for tag in own], np.int32)
+        return Table(
+            {self.label.name: Text(codes, list(numbers))}, table.sources, table.origin.repeat([*map(len, tags)])
+        )
+
     def is_sound(self) -> bool:
         fields = [*self.inputs, self.label]
         alone = len(self.inputs) == 1 or not any(field.is_image or field.is_raw for field in self.inputs)
@@ -53,7 +69,9 @@ def describe(data: Data, table: Table, longest_side: int) -> Layout:
     assert data.label and data.input and data.task
     first = data.input[0]
     column = table.take(slice(1)).column(first) if len(data.input) == 1 else None
-    if not data.scale and isinstance(column, np.ndarray) and column.ndim > 1 and column.dtype != np.uint8:
+    if data.task in TEXT_TASKS:
+        inputs = [Field(name, "texts" if _is_history(data, table, name) else "text") for name in data.input]
+    elif not data.scale and isinstance(column, np.ndarray) and column.ndim > 1 and column.dtype != np.uint8:
         inputs = [Field(first, "raw-whole" if column.dtype.kind in "iu" else "raw", column.shape[1:])]
     elif data.task == "image-classification":
         channels, *size = usual_shape(table, first, longest_side)
@@ -65,9 +83,14 @@ def describe(data: Data, table: Table, longest_side: int) -> Layout:
     else:
         glance = table.take(slice(1))
         inputs = [_field(table, glance, name, name in (data.categorical or [])) for name in data.input]
-    if data.task != "tabular-regression":
-        return Layout(data.task, inputs, Field(data.label, "category"))
+    if data.own_task or data.task != "tabular-regression":
+        is_named = data.has_classes or data.task == "sequence-tagging"
+        return Layout(data.task, inputs, Field(data.label, "category" if is_named else "text"))
     return Layout(data.task, inputs, Field(data.label, "number", table.take(slice(1)).numbers(data.label).shape[1:]))
+
+
+def _is_history(data: Data, table: Table, name: str) -> bool:
+    return data.task == "seq2seq" and len(data.input or []) > 1 and isinstance(table.take(slice(1)).column(name), Lists)
 
 
 def _field(table: Table, glance: Table, name: str, is_category: bool) -> Field:

@@ -1,8 +1,12 @@
 """From a layout and a survey to a task. A simulation and real sites take the same steps."""
 
+import dataclasses
 import logging
 from collections import Counter
 from collections.abc import Mapping
+from typing import Any
+
+from pydantic import TypeAdapter
 
 from fedloom.data.images import pixels
 from fedloom.data.limits import MOST_CLASSES
@@ -10,25 +14,42 @@ from fedloom.data.reading import Options
 from fedloom.data.roles import loosely
 from fedloom.data.table import Table, natural_order
 from fedloom.errors import FedloomError
-from fedloom.job.schema import Data
-from fedloom.job.settings import JobError
+from fedloom.job.schema import TEXT_TASKS, Data
+from fedloom.job.settings import JobError, Part
+from fedloom.models import hub
 from fedloom.tasks.features import Features, ImageFeatures, RawFeatures, TableFeatures
+from fedloom.tasks.holder import COMMON
 from fedloom.tasks.layout import Layout
-from fedloom.tasks.statistics import COMMON, Survey
+from fedloom.tasks.own_task import OwnTarget
+from fedloom.tasks.statistics import Survey
 from fedloom.tasks.targets import Classes, Values
 from fedloom.tasks.task import Task
+from fedloom.tasks.text.learning import TEXT_TASK_TYPES, learn_text_task, tokenizer_of
+from fedloom.tasks.text.tokens import Subwords
 
 log = logging.getLogger("fedloom")
 
+_KEYS_OF_SOME_TASKS = {
+    "max_length": TEXT_TASKS,
+    "max_target_length": ("seq2seq", "question-answering"),
+    "prefix": ("seq2seq",),
+    "beams": ("seq2seq",),
+    "own_task": ("text-classification", "image-classification", "tabular-classification", "tabular-regression"),
+}
 
-def learn_task(survey: Survey, data: Data, classes: Classes | None, source: str) -> Task:
+
+def learn_task(survey: Survey, data: Data, classes: Classes | None, model: Part, source: str) -> Task:
     """`source` names the rows in messages."""
     layout, scale = survey.layout, bool(data.scale)
+    _check_keys(data, layout.task)
+    target = OwnTarget.load(layout.label.name, data.own_task) if data.own_task else classes
+    if layout.task in TEXT_TASKS:
+        return learn_text_task(survey, data, target, model)
     features: Features
     if (first := layout.inputs[0]).is_raw:
         features = RawFeatures(first.name, list(first.shape), whole=first.kind == "raw-whole")
     elif first.is_image:
-        features = ImageFeatures.learn(survey, scale)
+        features = ImageFeatures.learn(survey, scale, as_fractions=hub.is_pretrained(model.name))
     else:
         features = TableFeatures.learn(survey, Options(data).category_gaps, scale)
         used = {category.name for category in features.categories}
@@ -36,7 +57,24 @@ def learn_task(survey: Survey, data: Data, classes: Classes | None, source: str)
             log.warning(f"Not used, since no value occurs {COMMON} times in the training rows: {', '.join(unused)}.")
         if features.shape == [0]:
             raise FedloomError(f"{source} has no column of numbers, dates or categories to learn from.")
-    return Task(layout.task, features, classes or Values.learn(survey, scale))
+    return Task(layout.task, features, target or Values.learn(survey, scale))
+
+
+def restore_task(config: Mapping[str, Any], model: Part | None, own_task: str | None) -> Task:
+    """The tokenizer and the user's code are not in `config`. They come from where this machine has them."""
+    task = TypeAdapter(TEXT_TASK_TYPES.get(config["name"], Task)).validate_python(config)
+    if isinstance(features := task.features, Subwords):
+        tokenizer = tokenizer_of(model or Part(name="auto"), task.name, features.is_foreign)
+        task = dataclasses.replace(task, features=dataclasses.replace(features, tokenizer=tokenizer))
+    return dataclasses.replace(task, target=OwnTarget.load(task.target.column, own_task)) if own_task else task
+
+
+def _check_keys(data: Data, task: str) -> None:
+    for key, tasks in _KEYS_OF_SOME_TASKS.items():
+        if getattr(data, key) is not None and task not in tasks:
+            raise JobError(
+                f"data.{key} is for {', '.join(tasks)}, but the task is {task}. Remove it, or set data.task."
+            )
 
 
 def with_images_decoded(table: Table, layout: Layout) -> Table:

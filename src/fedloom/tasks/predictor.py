@@ -3,25 +3,31 @@
 import logging
 import math
 import os
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedloom.data.memory import LABEL, inputs_from_memory
-from fedloom.data.reading import Options
-from fedloom.data.roles import split_by_label
+from fedloom.data.labels import split_by_label
+from fedloom.data.memory import inputs_from_memory
+from fedloom.data.reading import LABEL, Options
 from fedloom.data.sources import load_files, load_objects
 from fedloom.data.table import Array, Table, column_key
 from fedloom.errors import FedloomError
-from fedloom.job.schema import Reading
+from fedloom.job.schema import Data, Reading
+from fedloom.tasks.examples import Batch
 from fedloom.tasks.features import TableFeatures
+from fedloom.tasks.own_task import OwnTarget
 from fedloom.tasks.targets import Classes, Values
 from fedloom.tasks.task import Task
 
 log = logging.getLogger("fedloom")
 
+_FILE_NAME = re.compile(r"\S+\.(csv|tsv|txt|jsonl?|parquet|xlsx|conllu?|h5|gz)|[^\s:]*/\S*\*\S*")
 _BATCH_VALUES = 1 << 18
 _SLICE_VALUES = 1 << 22
 
@@ -40,7 +46,17 @@ class Predictor(nn.Module):
             [category.name for category in task.features.categories] if isinstance(task.features, TableFeatures) else []
         )
         names += [task.target.column] * bool(self.classes) + [id_column or ""]
-        self._options = Options(reading, frozenset(map(column_key, filter(None, names))))
+        inputs = getattr(task.features, "columns", None)
+        names += [*inputs, task.target.column] if inputs else []
+        roles: dict[str, Any] = {
+            "task": task.name,
+            "input": inputs,
+            "label": task.target.column,
+            "classes": self.classes,
+        }
+        own_task = "own" if isinstance(task.target, OwnTarget) else None
+        self._data = Data.model_construct(**vars(reading) | roles, own_task=own_task)
+        self._options = Options(self._data, frozenset(map(column_key, filter(None, names))))
         self.eval()
 
     def forward(self, rows: Any) -> Tensor:
@@ -60,27 +76,49 @@ class Predictor(nn.Module):
     def probabilities(self, rows: Any) -> Array:
         """Rows x classes, in the order of `classes`."""
         if not isinstance(self.task.target, Classes):
-            raise FedloomError("A regression model gives no probabilities. Use predict.")
+            raise FedloomError("Only a model of classes gives probabilities. Use predict.")
         return self.task.target.probabilities(self.outputs(self.read(rows)))
 
     @torch.no_grad()
     def evaluate(self, rows: Any) -> dict[str, Any]:
         """Scores on labelled rows: `rows`, `test` and `details`, as in a run's summary."""
         target = self.task.target
-        table = self.read(rows) if _is_path(rows) else load_objects("the rows", rows, self._options).table
-        if LABEL in table.columns or (not table.find(target.column) and "y" in table.columns and not _is_path(rows)):
+        table = (
+            self.read_files(rows if isinstance(rows, list) else [rows])
+            if is_path(rows)
+            else load_objects("the rows", rows, self._options).table
+        )
+        if LABEL in table.columns or (not table.find(target.column) and "y" in table.columns and not is_path(rows)):
             table = table.replacing(target.column, table.columns[LABEL if LABEL in table.columns else "y"])
-        table, _ = split_by_label(table, target.column, self._options, self.classes)
-        targets = torch.from_numpy(target.encode(table))
-        sums = target.sums(target.shaped(self.outputs(table).cpu(), targets), targets)
+        table, _ = split_by_label(table, self._data, self._options)
+        sums = target.sums(*self.scored(table))
         return {"rows": len(table), "test": target.metrics(sums), "details": target.details(sums)}
 
+    def scored(self, table: Table) -> Batch:
+        targets = torch.from_numpy(self.task.target.encode(table))
+        return Batch(self.task.target.shaped(self.outputs(table).cpu(), targets), targets)
+
+    @torch.no_grad()
+    def columns(self, table: Table) -> dict[str, Array]:
+        """What `fedloom predict` writes."""
+        outputs, target = self.outputs(table).cpu(), self.task.target
+        table.refuse(
+            ~outputs.isfinite().numpy(), "the model's output is not a number. Check the row for extreme values."
+        )
+        if isinstance(target, Classes):
+            chances = target.probabilities(outputs)
+            each = {f"probability_{name}": own.round(7) for name, own in zip(target.names, chances.T, strict=True)}
+            return {"prediction": np.array(target.names, object)[chances.argmax(axis=1)]} | each
+        values = target.decode(outputs).reshape(len(table), -1).T
+        return {"prediction" + (f"_{k}" if len(values) > 1 else ""): own for k, own in enumerate(values)}
+
+    def read_files(self, paths: Sequence[str | os.PathLike[str]]) -> Table:
+        absolute = [str(path if str(path).startswith("hf:") else Path(path).absolute()) for path in paths]
+        return load_files("data.test", absolute, self._options).table
+
     def read(self, rows: Any) -> Table:
-        if _is_path(rows):
-            paths = [os.fspath(path) for path in (rows if isinstance(rows, list) else [rows])]
-            return load_files(
-                "data.test", [p if p.startswith("hf:") else str(Path(p).absolute()) for p in paths], self._options
-            ).table
+        if is_path(rows):
+            return self.read_files(rows if isinstance(rows, list) else [rows])
         features = self.task.features
         if not isinstance(features, TableFeatures):
             return inputs_from_memory(rows, features.column, self._options)
@@ -102,5 +140,8 @@ class Predictor(nn.Module):
         return torch.cat(results)
 
 
-def _is_path(rows: Any) -> bool:
-    return isinstance(rows[0] if isinstance(rows, list) and rows else rows, str | os.PathLike)
+def is_path(rows: Any, must_exist: bool = False) -> bool:
+    first = rows[0] if isinstance(rows, list) and rows else rows
+    if must_exist and isinstance(first, str):
+        return first.startswith("hf:") or os.path.exists(first) or bool(_FILE_NAME.fullmatch(first))  # noqa: PTH110
+    return isinstance(first, str | os.PathLike)

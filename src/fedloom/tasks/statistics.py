@@ -9,12 +9,10 @@ from typing import Any
 import numpy as np
 
 from fedloom.data.table import Array
-from fedloom.tasks.holder import HASH_BITS, Subject, name_fields, name_hash, number_places
+from fedloom.tasks.holder import COMMON, HASH_BITS, Subject, name_fields, name_hash, number_places
 from fedloom.tasks.layout import Layout
 
 log = logging.getLogger("fedloom")
-
-COMMON = 10  # a name is asked for only once it has been seen this often
 
 
 @dataclass(frozen=True)
@@ -69,3 +67,12 @@ def common_names(survey: Survey, subject: Subject) -> dict[str, dict[str, int]]:
             index, _, name = text.decode().partition(" ")
             found[fields[int(index)].name][name] = int(count)
     return found
+
+
+def common_words(survey: Survey, with_traits: bool) -> dict[str, int]:
+    """The count of each word that is seen `COMMON` times or more, and by more than one owner."""
+    subject: Subject = "words and traits" if with_traits else "words"
+    (words,) = common_names(survey, subject).values()
+    by_hash = dict(sorted((name_hash(f"0 {word}".encode()), word) for word in words))
+    totals = survey.ask("name_totals", subject, np.array(list(by_hash), np.int64)).tolist() if words else []
+    return dict(zip(by_hash.values(), totals, strict=True))

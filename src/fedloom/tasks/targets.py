@@ -17,13 +17,25 @@ from fedloom.tasks import statistics
 from fedloom.tasks.statistics import Survey
 
 Sums = dict[str, Any]
-LOWER_IS_BETTER = ("loss", "rmse", "mae")
+LOWER_IS_BETTER = ("loss", "rmse", "mae", "perplexity")
 _AUC_BINS = 1 << 16
 _CONFUSION_CLASSES = 100
 
 
+class ByRow:
+    """A target of which each row has one."""
+
+    def loss(self: Any, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self.row_losses(outputs, targets).mean()
+
+    def blank_sums(self: Any) -> Sums:
+        """The form that score sums have."""
+        targets = torch.from_numpy(self.blank(1))
+        return self.sums(self.shaped(torch.zeros(1, self.outputs), targets), targets)
+
+
 @dataclass(frozen=True)
-class Classes:
+class Classes(ByRow):
     column: str
     names: list[str]
     kind: Literal["classes"] = "classes"
@@ -96,22 +108,12 @@ class Classes:
         return {name: float(value) for name, value in (scores | {"loss": sums["loss"] / actual.sum()}).items()}
 
     def details(self, sums: Sums) -> dict[str, Any]:
-        classes = [
-            {
-                "name": name,
-                "rows": actual,
-                "recall": right / actual if actual else None,
-                "precision": right / predicted if predicted else None,
-            }
-            for name, actual, predicted, right in zip(
-                self.names, *(sums[key].tolist() for key in ("actual", "predicted", "right")), strict=True
-            )
-        ]
+        classes = class_details(self.names, *(sums[key].tolist() for key in ("actual", "predicted", "right")))
         return {"classes": classes} | ({"confusion": sums["confusion"].tolist()} if "confusion" in sums else {})
 
 
 @dataclass(frozen=True)
-class Values:
+class Values(ByRow):
     """Numbers to predict. The model works in standard units; scores other than the loss are in the label's own."""
 
     column: str
@@ -174,4 +176,14 @@ class Values:
         return {}
 
 
-Target = Classes | Values
+def class_details(names: list[str], *counts: list[int]) -> list[dict[str, Any]]:
+    """`counts` are of the actual, the predicted and the right ones."""
+    return [
+        {
+            "name": name,
+            "rows": actual,
+            "recall": right / actual if actual else None,
+            "precision": right / predicted if predicted else None,
+        }
+        for name, actual, predicted, right in zip(names, *counts, strict=True)
+    ]

@@ -1,48 +1,36 @@
 """A task: features and a target together, as the training loop sees them."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from pydantic import TypeAdapter
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedloom.data.table import Array, Table
+from fedloom.models.architecture import Need
 from fedloom.tasks.augment import augment
+from fedloom.tasks.examples import Batch, Examples, laid_out
 from fedloom.tasks.features import Features, RawFeatures, TableFeatures
-from fedloom.tasks.targets import Sums, Target
-
-
-class Batch(NamedTuple):
-    inputs: Tensor
-    targets: Tensor
-
-
-@dataclass(frozen=True)
-class Examples:
-    """Encoded rows."""
-
-    inputs: Array
-    targets: Array
-
-    def __len__(self) -> int:
-        return len(self.targets)
+from fedloom.tasks.own_task import OwnTarget
+from fedloom.tasks.targets import Classes, Values
 
 
 @dataclass(frozen=True)
 class Task:
     name: str
     features: Features
-    target: Target
-
-    @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> "Task":
-        return TypeAdapter(cls).validate_python(config)
+    target: Classes | Values | OwnTarget
 
     def config(self) -> dict[str, Any]:
-        return asdict(self)
+        """Plain values, without the tokenizer and the user's code. `learning.restore_task` reads them."""
+        return TypeAdapter(type(self)).dump_python(self)
+
+    @property
+    def need(self) -> Need:
+        return Need(self.name, self.features.shape, self.target.outputs, getattr(self.target, "names", None))
 
     @property
     def columns(self) -> set[str]:
@@ -55,11 +43,6 @@ class Task:
         """Stand-ins, for trying a model where there are no rows."""
         return Examples(self.features.blank(rows), self.target.blank(rows))
 
-    def blank_sums(self) -> Sums:
-        """The form that score sums have."""
-        targets = torch.from_numpy(self.target.blank(1))
-        return self.target.sums(self.target.shaped(torch.zeros(1, self.target.outputs), targets), targets)
-
     def encode(self, table: Table, labelled: bool = True) -> Examples:
         targets = self.target.encode(table) if labelled else np.full(len(table), -1)
         return Examples(self.features.encode(table), targets)
@@ -67,6 +50,17 @@ class Task:
     def batch(self, examples: Examples, rows: Array, device: torch.device) -> Batch:
         inputs = self.features.tensor(examples.inputs.take(rows, axis=0), device)
         return Batch(inputs, torch.from_numpy(examples.targets[rows]).to(device))
+
+    def outputs(self, module: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+        return module(inputs)
+
+    def outcomes(self, module: nn.Module, examples: Examples, rows: Array, size: int, channels_last: bool) -> Batch:
+        """For each row, on the CPU, the pair that the target's `sums` takes. `size` rows share a batch."""
+        device = next(module.parameters()).device
+        batches = (self.batch(examples, rows[start : start + size], device) for start in range(0, len(rows), size))
+        pairs = [(module(laid_out(inputs, channels_last)), targets) for inputs, targets in batches]
+        outputs, targets = (torch.cat(parts).cpu() for parts in zip(*pairs, strict=True))
+        return Batch(self.target.shaped(outputs, targets), targets)
 
     def augmented_batch(
         self, examples: Examples, rows: Array, device: torch.device, kind: str, rng: np.random.Generator

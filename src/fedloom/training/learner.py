@@ -12,14 +12,17 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedloom.data.table import Array
 from fedloom.messages import LazyVector
+from fedloom.models.transformer import SECOND_TEXT
+from fedloom.tasks.examples import Batch, Examples, laid_out
 from fedloom.tasks.targets import Sums
-from fedloom.tasks.task import Batch, Examples, Task
+from fedloom.tasks.task import Task
 from fedloom.training.changes import Changes, DenseBlock
 from fedloom.training.layers import Noise, speed_up
 from fedloom.training.lesson import Lesson, Recipe, Trained
+from fedloom.training.lookup import narrowed, word_table_name
 from fedloom.training.network import Network
 from fedloom.training.optimizer import Optimizer
-from fedloom.training.profile import Profile, laid_out
+from fedloom.training.profile import Profile
 from fedloom.weights import Weights
 
 _SCORING_VALUES = 1 << 22  # activations of one scoring batch: few enough to stay in a CPU's cache
@@ -44,24 +47,35 @@ class Learner:
         speed_up(module, self.noise)
         self.network = Network(module.to(self.device))
         self._has_batch_norm = any(isinstance(layer, _BatchNorm) for layer in module.modules())
+        self._word_table = word_table_name(module)
 
     def train(self, lesson: Lesson) -> Trained:
-        network, recipe = self.network, lesson.recipe
-        module = self.model(lesson.weights)
-        tensors = list(network.parameters.values())
-        shifts = None if lesson.shift is None else list(network.split(lesson.shift).values())
-        optimizer = Optimizer(recipe.rule, tensors, shifts, stacked=False)
-        batches = self.schedule(lesson)
-        losses = []
-        for rows in batches:
-            with self.autocast(), self.steady_norms(module, len(rows)):
-                loss = training_loss(self.task, recipe, module, *self.begin_step(lesson, rows))
-            optimizer.step(torch.autograd.grad(loss, tensors, allow_unused=True))
-            losses.append(loss.detach().float().reshape(()))
+        network, batches = self.network, self.schedule(lesson)
+        losses = self._descend(lesson, batches)
         end = network.read()
         changes = Changes([DenseBlock(end.parameters.sub_(lesson.weights.parameters)[None])], torch.device("cpu"))
         statistics = lesson.weights.statistics_until(end.buffers, end.counters)
-        return summarise(lesson, batches, LazyVector(changes, 0), statistics, torch.stack(losses).tolist())
+        return summarise(lesson, batches, LazyVector(changes, 0), statistics, losses)
+
+    def _descend(self, lesson: Lesson, batches: list[Array]) -> list[float]:
+        network, recipe = self.network, lesson.recipe
+        module = self.model(lesson.weights)
+        losses = []
+        with self._trainable(lesson, batches) as named:
+            tensors, gains = (
+                list(named.values()),
+                [recipe.rule.embedding_gain if n == self._word_table else 1 for n in named],
+            )
+            shifts = None if lesson.shift is None else list(map(network.split(lesson.shift).__getitem__, named))
+            optimizer = Optimizer(recipe.rule, tensors, shifts, stacked=False, gains=gains)
+            for step, rows in enumerate(batches if tensors else batches[:1]):
+                with self.autocast(), self.steady_norms(module, len(rows)):
+                    loss = training_loss(self.task, recipe, module, *self.begin_step(lesson, rows))
+                gradients = torch.autograd.grad(loss, tensors, allow_unused=True) if tensors else []
+                optimizer.step(gradients, recipe.rate_share(step, len(batches)))
+                del gradients  # or they would stay beside the next step's
+                losses.append(loss.detach().float().reshape(()))
+        return torch.stack(losses).tolist()
 
     def model(self, weights: Weights) -> nn.Module:
         """The resident module, holding these weights until the next call."""
@@ -70,7 +84,9 @@ class Learner:
         return self.network.module.train()
 
     def schedule(self, lesson: Lesson) -> list[Array]:
-        return lesson.recipe.batches(lesson.rows, lesson.rng, no_single_rows=self._has_batch_norm)
+        examples = lesson.examples
+        batches = lesson.recipe.batches(examples.pieces(lesson.rows), lesson.rng, no_single_rows=self._has_batch_norm)
+        return examples.regrouped(batches, lesson.rng) if lesson.recipe.by_length else batches
 
     def begin_step(self, lesson: Lesson, rows: Array) -> Batch:
         """The step's batch. Whatever is drawn at random from here on comes from this lesson's stream."""
@@ -93,15 +109,27 @@ class Learner:
         module, profile = self.model(weights).eval(), self.execution.profile
         budget = _SCORING_VALUES * (64 if self.device.type == "cuda" else 1)
         size = min(1024, max(16, budget // max(1, profile.activations)))
-        batches = (
-            self.task.batch(examples, rows[start : start + size], self.device) for start in range(0, len(rows), size)
-        )
-        pairs = [(module(laid_out(inputs, profile.channels_last)), targets) for inputs, targets in batches]
-        outputs, targets = (torch.cat(parts).cpu() for parts in zip(*pairs, strict=True))
-        return Batch(self.task.target.shaped(outputs, targets), targets)
+        return self.task.outcomes(module, examples, rows, size, profile.channels_last)
 
     def score(self, weights: Weights, examples: Examples, rows: Array) -> Sums:
         return self.task.target.sums(*self.outputs(weights, examples, rows))
+
+    def _can_narrow(self, lesson: Lesson) -> bool:
+        """Nothing moves, or looks up, the words that the lesson's texts lack."""
+        return not (lesson.recipe.rule.weight_decay or lesson.recipe.step) and lesson.shift is None
+
+    @contextlib.contextmanager
+    def _trainable(self, lesson: Lesson, batches: list[Array]) -> Iterator[dict[str, Tensor]]:
+        recipe, table = lesson.recipe, self._word_table
+        tensors: dict[str, Tensor] = {n: own for n, own in self.network.parameters.items() if n not in recipe.held}
+        if not (table and self._can_narrow(lesson)):
+            yield tensors
+            return
+        ids = np.unique(
+            np.concatenate([lesson.examples.inputs[piece] for batch in batches for piece in batch]) % SECOND_TEXT
+        )
+        with narrowed(self.network.module.word_table(), torch.from_numpy(ids).to(self.device)) as rows:  # type: ignore[operator]
+            yield tensors | {table: rows}
 
     @contextlib.contextmanager
     def steady_norms(self, module: nn.Module, rows: int) -> Iterator[None]:
@@ -119,9 +147,9 @@ class Learner:
 def training_loss(task: Task, recipe: Recipe, module: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
     if recipe.step:
         return recipe.step(module, inputs, targets)
-    outputs = task.target.shaped(module(inputs), targets)
+    outputs = task.target.shaped(task.outputs(module, inputs, targets), targets)
     with torch.autocast(outputs.device.type, enabled=False):
-        return recipe.loss(outputs, targets) if recipe.loss else task.target.row_losses(outputs, targets).mean()
+        return recipe.loss(outputs, targets) if recipe.loss else task.target.loss(outputs, targets)
 
 
 def summarise(
@@ -129,7 +157,14 @@ def summarise(
 ) -> Trained:
     mean = sum(loss * len(rows) for loss, rows in zip(losses, batches, strict=False)) / sum(map(len, batches))
     return Trained(
-        lesson.weights, change, statistics, len(lesson.rows), len(batches), lesson.recipe.rule, mean, losses[0]
+        lesson.weights,
+        change,
+        statistics,
+        len(lesson.examples.pieces(lesson.rows)),
+        len(batches),
+        lesson.recipe.rule,
+        mean,
+        losses[0],
     )
 
 

@@ -1,5 +1,6 @@
 """A request for local training and its result, which both executors share."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from fedloom.data.table import Array
 from fedloom.messages import LazyVector, Weighted
-from fedloom.tasks.task import Examples
+from fedloom.tasks.examples import Examples
 from fedloom.training.optimizer import StepRule
 from fedloom.weights import Update, Weights
 
@@ -28,6 +29,13 @@ class Recipe:
     augment: str = "none"
     loss: Loss | None = None
     step: Step | None = None
+    warmup: float | None = None  # with it, the rate rises over this share of the steps, then falls to zero
+    by_length: bool = False
+    held: tuple[str, ...] = ()  # parameters that do not train
+
+    @property
+    def can_share_steps(self) -> bool:
+        return self.step is None and self.warmup is None and not self.held
 
     def batches(self, rows: Array, rng: np.random.Generator, no_single_rows: bool) -> list[Array]:
         """The rows of each step. Every pass is shuffled anew and ends with its remainder."""
@@ -41,6 +49,12 @@ class Recipe:
             shuffled = rng.permutation(rows)
             batches += [shuffled[start:stop] for start, stop in spans[: count - len(batches)]]
         return batches
+
+    def rate_share(self, step: int, steps: int) -> float:
+        if self.warmup is None:
+            return 1.0
+        rising = math.ceil(self.warmup * steps)
+        return (step + 1) / rising if step < rising else (steps - step) / (steps - rising + (rising > 0))
 
     def rows_seen(self, rows: Array) -> Array:
         """About how many rows clients of these sizes go through."""

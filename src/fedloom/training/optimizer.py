@@ -4,16 +4,21 @@ torch.optim is not used because it imports torch's compiler, which costs more th
 the batched executor steps tensors whose first dimension shrinks as clients finish.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-_BETAS = (0.9, 0.999)
-_EPSILON = 1e-8
+_ADAM: dict[str, Any] = {
+    "beta1": 0.9,
+    "beta2": 0.999,
+    "eps": 1e-8,
+    "weight_decay": 0.0,
+    "amsgrad": False,
+    "maximize": False,
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,7 @@ class StepRule:
     weight_decay: float = 0.0
     clip: float = 0.0  # the largest norm of the loss's gradient; 0 for any
     pull: float = 0.0  # adds pull * (w - w_start) to each gradient
+    embedding_gain: float = 1.0  # the table of words takes so many times the rate
 
     def effective_steps(self, steps: int) -> float:
         """How far SGD moves under a constant gradient of 1, in units of lr (FedNova's a)."""
@@ -35,9 +41,18 @@ class StepRule:
 
 class Optimizer:
     def __init__(
-        self, rule: StepRule, tensors: Sequence[Tensor], shifts: Sequence[Tensor] | None, stacked: bool
+        self,
+        rule: StepRule,
+        tensors: Sequence[Tensor],
+        shifts: Sequence[Tensor] | None,
+        stacked: bool,
+        gains: Sequence[float] | None = None,
     ) -> None:
-        """`shifts` are added to the gradients at every step. If `stacked`, the first dimension is the client."""
+        """`shifts` are added to the gradients at every step. If `stacked`, the first dimension is the client.
+
+        `gains` multiply the rate, one for each tensor.
+        """
+        self._gains = list(gains or [1] * len(tensors))
         self._rule, self._stacked = rule, stacked
         self._steps = 0
         self._state = {"values": [tensor.detach() for tensor in tensors]}
@@ -52,57 +67,64 @@ class Optimizer:
         """From now on, steps only the first `count` entries of each tensor."""
         self._state = {name: [tensor[:count] for tensor in tensors] for name, tensors in self._state.items()}
 
-    def step(self, all_gradients: Sequence[Tensor | None]) -> None:
-        """A tensor without a gradient stays as it is. Gradients are not written to: autograd may share them."""
-        rule, state = self._rule, self._state
-        gradients: Sequence[Tensor] = [gradient for gradient in all_gradients if gradient is not None]
-        if not gradients:
+    def step(self, all_gradients: Sequence[Tensor | None], rate_share: float = 1.0) -> None:
+        """A tensor without a gradient stays as it is. Gradients may be written to, unless autograd shares them."""
+        used = {index: gradient for index, gradient in enumerate(all_gradients) if gradient is not None}
+        if not used:
             return
-        if len(gradients) < len(all_gradients):
-            used = [index for index, gradient in enumerate(all_gradients) if gradient is not None]
-            state = {name: [tensors[index] for index in used] for name, tensors in state.items()}
-        values = state["values"]
         self._steps += 1
-        if rule.clip:
-            gradients = self._clipped(gradients)
+        if self._rule.clip:
+            used = dict(zip(used, self._clipped(list(used.values())), strict=True))
+        for gain in set(self._gains):
+            if alike := [index for index in used if self._gains[index] == gain]:
+                state = {name: [tensors[index] for index in alike] for name, tensors in self._state.items()}
+                self._move(state, [used[index] for index in alike], self._rule.lr * gain * rate_share)
+
+    def _move(self, state: dict[str, list[Tensor]], gradients: list[Tensor], lr: float) -> None:
+        rule, values = self._rule, state["values"]
         if "shifts" in state:
-            gradients = torch._foreach_add(list(gradients), state["shifts"])
+            gradients = list(torch._foreach_add(gradients, state["shifts"]))
         if rule.pull:
-            gradients = torch._foreach_add(
-                list(gradients), torch._foreach_sub(values, state["starts"]), alpha=rule.pull
+            gradients = list(
+                torch._foreach_add(gradients, torch._foreach_sub(values, state["starts"]), alpha=rule.pull)
             )
         if rule.weight_decay and rule.name == "adamw":
-            torch._foreach_mul_(values, 1 - rule.lr * rule.weight_decay)
+            torch._foreach_mul_(values, 1 - lr * rule.weight_decay)
         elif rule.weight_decay:
-            gradients = torch._foreach_add(list(gradients), values, alpha=rule.weight_decay)
+            gradients = list(torch._foreach_add(gradients, values, alpha=rule.weight_decay))
         if rule.name == "sgd":
-            self._sgd(values, list(gradients), state.get("first"))
+            self._sgd(values, gradients, state.get("first"), lr)
         else:
-            self._adam(values, list(gradients), state["first"], state["second"])
+            self._adam(values, gradients, state["first"], state["second"], lr)
 
     def _clipped(self, gradients: Sequence[Tensor]) -> list[Tensor]:
         count = len(gradients[0]) if self._stacked else 1
         norms = torch.stack([torch.linalg.vector_norm(gradient.reshape(count, -1), dim=1) for gradient in gradients])
         factors = (self._rule.clip / (torch.linalg.vector_norm(norms, dim=0) + 1e-6)).clamp(max=1)
+        places = {gradient.data_ptr() for gradient in gradients if gradient.is_contiguous()}
+        if not self._stacked and len(places) == len(gradients):  # none is shared, so a copy of the model is spared
+            torch._foreach_mul_(list(gradients), factors[0])
+            return list(gradients)
         return [
             gradient * factors.view([count] * (gradient.ndim > 0) + [1] * (gradient.ndim - 1)) for gradient in gradients
         ]
 
-    def _sgd(self, values: list[Tensor], gradients: list[Tensor], velocities: list[Tensor] | None) -> None:
+    def _sgd(self, values: list[Tensor], gradients: list[Tensor], velocities: list[Tensor] | None, lr: float) -> None:
         rule = self._rule
         if velocities is not None:
             torch._foreach_mul_(velocities, rule.momentum)
             torch._foreach_add_(velocities, gradients)
-            torch._foreach_add_(values, velocities, alpha=-rule.lr * (rule.momentum if rule.nesterov else 1))
+            torch._foreach_add_(values, velocities, alpha=-lr * (rule.momentum if rule.nesterov else 1))
         if velocities is None or rule.nesterov:
-            torch._foreach_add_(values, gradients, alpha=-rule.lr)
+            torch._foreach_add_(values, gradients, alpha=-lr)
 
-    def _adam(self, values: list[Tensor], gradients: list[Tensor], first: list[Tensor], second: list[Tensor]) -> None:
-        beta1, beta2 = _BETAS
-        torch._foreach_lerp_(first, gradients, 1 - beta1)
-        torch._foreach_mul_(second, beta2)
-        torch._foreach_addcmul_(second, gradients, gradients, 1 - beta2)
-        correction = math.sqrt(1 - beta2**self._steps)
-        divisors = torch._foreach_sqrt(second)
-        torch._foreach_add_(divisors, _EPSILON * correction)
-        torch._foreach_addcdiv_(values, first, divisors, -self._rule.lr * correction / (1 - beta1**self._steps))
+    def _adam(
+        self, values: list[Tensor], gradients: list[Tensor], first: list[Tensor], second: list[Tensor], lr: float
+    ) -> None:
+        # The fused kernel walks memory in order, so a gradient must lie as its tensor does.
+        alike = [
+            g if g.stride() == v.stride() else torch.empty_like(v).copy_(g)
+            for g, v in zip(gradients, values, strict=True)
+        ]
+        steps = [torch.tensor(float(self._steps), device=values[0].device)] * len(values)
+        torch._fused_adam_(values, alike, first, second, [], steps, lr=lr, **_ADAM)

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fedloom.errors import FedloomError, blaming_user_code
-from fedloom.tasks.targets import Classes, Target
-from fedloom.tasks.task import Batch
+from fedloom.tasks.examples import Batch, laid_out
+from fedloom.tasks.targets import Values
+from fedloom.tasks.task import Task
+from fedloom.tasks.text.base import Tallied
 from fedloom.training.lesson import Step
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -23,28 +25,27 @@ class Profile:
     takes_bf16: bool
 
 
-def laid_out(inputs: Tensor, channels_last: bool) -> Tensor:
-    if not channels_last:
-        return inputs.contiguous()
-    # Explicit strides, since a single channel counts as either layout.
-    _, channels, height, width = inputs.shape
-    strides = (channels * height * width, 1, channels * width, channels)
-    return inputs.contiguous(memory_format=torch.channels_last).as_strided(inputs.shape, strides)
-
-
-def check_fit(module: nn.Module, batch: Batch, target: Target) -> None:
+def check_fit(module: nn.Module, batch: Batch, task: Task) -> None:
     """Also makes lazy layers take their shapes."""
-    shape = list(batch.inputs.shape)
+    shape, target = list(batch.inputs.shape), task.target
     try:
         with blaming_user_code(), torch.no_grad():
-            outputs = module.eval()(batch.inputs.contiguous())
+            outputs = task.outputs(module.eval(), batch.inputs.contiguous(), batch.targets)
     except Exception as error:
         raise FedloomError(f"The model cannot take a batch of shape {shape}: {error}") from error
     finally:
         module.train()
     if not isinstance(outputs, Tensor):
         raise FedloomError(f"The model returns a {type(outputs).__name__}. It should return one tensor.")
-    if isinstance(target, Classes):
+    if isinstance(target, Tallied):
+        needed = [
+            *(batch.targets if task.name == "seq2seq" else batch.inputs).shape[:2],
+            target.outputs or task.features.shape[0],
+        ]
+        if list(outputs.shape[:-1]) != needed[:2] or outputs.shape[-1] < needed[2] * (task.name != "seq2seq"):
+            raise FedloomError(f"The model returns shape {list(outputs.shape)}, but {task.name} needs {needed}.")
+        return
+    if not isinstance(target, Values):
         fits = outputs.ndim == 2 and len(outputs) == shape[0] and outputs.shape[1] >= target.outputs
     else:
         fits = outputs.shape[:1] == (shape[0],) and outputs.numel() == batch.targets.numel()
@@ -56,7 +57,7 @@ def check_fit(module: nn.Module, batch: Batch, target: Target) -> None:
         )
 
 
-def count_work(module: nn.Module, inputs: Tensor) -> tuple[int, int]:
+def count_work(module: nn.Module, batch: Batch, task: Task) -> tuple[int, int]:
     """For one row: the multiply-adds, and the values that the layers produce."""
     products = activations = 0
 
@@ -73,12 +74,12 @@ def count_work(module: nn.Module, inputs: Tensor) -> tuple[int, int]:
         if not list(layer.children()):
             layer.register_forward_hook(count)
     with torch.no_grad():
-        trial(inputs.contiguous())
-    return products // len(inputs), activations // len(inputs)
+        task.outputs(trial, batch.inputs.contiguous(), batch.targets)
+    return products // len(batch.inputs), activations // len(batch.inputs)
 
 
-def profile(module: nn.Module, batch: Batch, step: Step, try_bf16: bool) -> Profile:
-    work, trial = count_work(module, batch.inputs), copy.deepcopy(module)
+def profile(module: nn.Module, batch: Batch, work: tuple[int, int], step: Step, try_bf16: bool) -> Profile:
+    trial = copy.deepcopy(module)
 
     def works(channels_last: bool, bf16: bool) -> bool:
         trial.zero_grad()

@@ -28,7 +28,7 @@ def group_size(module: nn.Module, sample: Tensor, profile: Profile, recipe: Reci
     parameters = Network(module).size
     step_values = max(1, profile.activations) * min(recipe.batch_size, int(sizes.max()))
     size = min(_MOST_CLIENTS, _GROUP_ACTIVATIONS // step_values, _GROUP_RESULTS // parameters)
-    if size < 2 or recipe.step is not None:
+    if size < 2 or not recipe.can_share_steps:
         return 1
     module = copy.deepcopy(module)
     speed_up(module, Noise())
@@ -66,7 +66,7 @@ class Trainer:
             one_start = len({id(lessons[index].weights) for index in waiting}) == 1
             while waiting:
                 size = 1
-                if self._split is not None and recipe.step is None:
+                if self._split is not None and recipe.can_share_steps:
                     size = _room(self._split, self.learner.network, recipe, len(lessons[waiting[0]].rows), one_start)
                 yield waiting[:size]
                 waiting = waiting[size:]

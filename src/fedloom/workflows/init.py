@@ -14,21 +14,28 @@ from fedloom.data.files import split_named
 from fedloom.data.reading import Options
 from fedloom.data.sources import HOLDER, load_files
 from fedloom.data.table import Table
+from fedloom.engine import defaults
 from fedloom.engine.dataset import Dataset, encode
+from fedloom.engine.gathering import text_columns
 from fedloom.engine.parts import Given, choose_parts
-from fedloom.engine.splitting import divide, text_columns
+from fedloom.engine.splitting import divide
 from fedloom.errors import FedloomError
 from fedloom.job.loading import DATA_KEYS, assign, dotted, load_job, naming_job
+from fedloom.job.schema import TEXT_TASKS, Data
 from fedloom.storage import write_atomically, writing
 from fedloom.tasks.features import ImageFeatures, TableFeatures
+from fedloom.tasks.text.base import TextTask
+from fedloom.tasks.text.tagging import Tags
 
 _SHOWN = 8
 _HINTS = """
 # Everything else has a default that suits this data. To try others, add to `fedloom run`:
 #   --set algorithm=fedprox              or fedavg, scaffold, fedopt, fednova
-#   --set clients.partition=dirichlet    simulated clients that differ in their classes
+#   --set {}
 #   --set stop.patience=10               stop once validation scores stall
 """
+_CLASS_HINT = "clients.partition=dirichlet    simulated clients that differ in their classes"
+_TEXT_HINT = "clients.partition=cluster      simulated clients that differ in their topics"
 
 
 def write_job(paths: Sequence[str], overrides: Mapping[str, Any], out: Path) -> list[str]:
@@ -41,7 +48,8 @@ def write_job(paths: Sequence[str], overrides: Mapping[str, Any], out: Path) -> 
         job = load_job(settings, {}).job
         source = load_files("data.train", job.data.train or [], Options(job.data, text_columns(job.data, None)))
         if job.data.label is None:
-            settings["data.label"], comments["data.label"] = _label(source.table)
+            found, comments["data.label"] = _label(job.data, source.table)
+            settings |= found
         if not (job.clients.partition or job.clients.count or source.are_clients):
             for column in _site_columns(source.table, settings.get("data.label"))[:1]:
                 settings["clients.partition"] = {"name": "column", "column": column}
@@ -51,6 +59,13 @@ def write_job(paths: Sequence[str], overrides: Mapping[str, Any], out: Path) -> 
         dataset = encode(parts, division, tables)
     data = division.data
     settings["data.task"] = data.task
+    if is_text := isinstance(dataset.task, TextTask):
+        settings["data.input"] = data.input
+        if data.task == "language-modeling":
+            settings.pop("data.label", None)
+        if job.model is None:
+            settings["model.name"] = defaults.model(dataset.task, 0)["name"]
+            comments["model.name"] = "or any fitting hf:NAME or hf:FOLDER"
     if data.group:
         settings["data.group"], comments["data.group"] = data.group, "its rows stay on one side of every split"
     findings = _findings(dataset, source.table, comments.get("data.label"))
@@ -60,7 +75,9 @@ def write_job(paths: Sequence[str], overrides: Mapping[str, Any], out: Path) -> 
     header = "".join(f"# {_one_line(finding)}\n" for finding in findings)
     with writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(out, [(header + _commented(values, comments) + _HINTS).encode()])
+    write_atomically(
+        out, [(header + _commented(values, comments) + _HINTS.format(_TEXT_HINT if is_text else _CLASS_HINT)).encode()]
+    )
     return findings
 
 
@@ -82,9 +99,13 @@ def _by_split(paths: Sequence[str]) -> dict[str, list[str]]:
     return {key: splits[key] for key in DATA_KEYS if key in splits}
 
 
-def _label(table: Table) -> tuple[str, str]:
+def _label(data: Data, table: Table) -> tuple[dict[str, Any], str]:
+    """The settings that name it, and why."""
     try:
-        return roles.guess_label(table), "a guess, from its name"
+        found = roles.assign_roles(data, table, None, keep_order=False)
+        return {"data.label": found.label} | (
+            {"data.task": found.task} if found.task in TEXT_TASKS else {}
+        ), "a guess, from its name"
     except roles.UnknownLabel:
         others = {HOLDER, *_site_columns(table, None)}
         usable = [name for name in table.columns if name not in others and not roles.is_id(table, name)]
@@ -92,8 +113,8 @@ def _label(table: Table) -> tuple[str, str]:
             raise
     named = [name for name in usable if re.search(r"(?i)label|target|class|outcome|diagnosis|surviv|churn", name)]
     if len(named) == 1:
-        return named[0], "a guess, from its name"
-    return usable[-1], "only a guess, since it is the last column: check it"
+        return {"data.label": named[0]}, "a guess, from its name"
+    return {"data.label": usable[-1]}, "only a guess, since it is the last column: check it"
 
 
 def _site_columns(table: Table, label: str | None) -> list[str]:
@@ -108,8 +129,10 @@ def _findings(dataset: Dataset, table: Table, why_label: str | None) -> list[str
     rows = ", ".join(f"{len(examples):,} {name}" for name, examples in dataset.examples.items())
     findings = [
         f"Task: {data.task}. Rows: {rows}.",
-        f"Label: {data.label}" + (f" ({why_label})." if why_label else "."),
+        *[f"Label: {data.label}" + (f" ({why_label})." if why_label else ".")] * (data.task != "language-modeling"),
     ]
+    if isinstance(dataset.task.target, Tags):
+        findings.append(_listed("Tags", dataset.task.target.names))
     if division.classes:
         counts = np.bincount(division.strata, minlength=division.classes.outputs)
         findings.append(
@@ -128,6 +151,10 @@ def _findings(dataset: Dataset, table: Table, why_label: str | None) -> list[str
         channels, height, width = features.shape
         findings.append(
             f"Images: {'grey' if channels == 1 else 'colour'}, read at {width} x {height} (data.image_size)."
+        )
+    elif isinstance(dataset.task, TextTask):
+        findings.append(
+            _listed("Text", used) + f" Up to {dataset.task.features.max_length} tokens at once (data.max_length)."
         )
     if unused := [name for name in table.columns if name not in (*used, data.label, HOLDER)]:
         findings.append(_listed("Not used as inputs", unused))

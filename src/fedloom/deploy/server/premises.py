@@ -12,8 +12,9 @@ from fedloom.data.sources import load_files
 from fedloom.data.table import Table
 from fedloom.deploy.terms import Terms, shared_part
 from fedloom.engine import defaults
+from fedloom.engine.gathering import text_columns
 from fedloom.engine.parts import Given, Parts, choose_parts
-from fedloom.engine.splitting import Division, set_unlabelled_aside, text_columns
+from fedloom.engine.splitting import Division, set_unlabelled_aside
 from fedloom.job.loading import LoadedJob
 from fedloom.job.schema import Data
 from fedloom.job.settings import JobError
@@ -28,8 +29,9 @@ class Premises:
     parts: Parts
     tables: dict[str, Table]
     digests: dict[str, str] = field(default_factory=dict)
-    layout: Layout | None = None  # a rehearsal has these two from the pooled rows
+    layout: Layout | None = None  # a rehearsal has these three from the pooled rows
     division: Division | None = None
+    classes: list[str] | None = None
 
     @property
     def terms(self) -> Terms:
@@ -72,7 +74,9 @@ def premises_of(loaded: LoadedJob) -> Premises:
 
 def own_labelled(premises: Premises, layout: Layout) -> dict[str, Table]:
     tables, label = premises.tables, layout.label.name
-    data = premises.parts.job.data.model_copy(update={"task": layout.task, "label": label})
+    data = premises.parts.job.data.model_copy(
+        update={"task": layout.task, "label": label, "input": [f.name for f in layout.inputs]}
+    )
     if layout.task == "image-classification":  # formats name the label in their own ways
         tables = {name: _with_label(table, label, premises.parts.job.data.label) for name, table in tables.items()}
     return set_unlabelled_aside(data, tables, Options(data))

@@ -11,14 +11,17 @@ from fedloom.deploy.server.polling import take_poll
 from fedloom.deploy.server.premises import Premises
 from fedloom.deploy.server.tally import Poll, fault_unless_finite
 from fedloom.deploy.terms import Terms
+from fedloom.engine import fine_tuning
 from fedloom.engine.dataset import with_layout
 from fedloom.errors import FedloomError, listed
+from fedloom.job.schema import TEXT_TASKS
 from fedloom.job.settings import JobError
 from fedloom.messages import Record
 from fedloom.tasks.features import TableFeatures
+from fedloom.tasks.holder import COMMON
 from fedloom.tasks.layout import Layout, agree
 from fedloom.tasks.learning import checked_classes, declared_classes, distinct_classes, learn_task
-from fedloom.tasks.statistics import COMMON, Survey, common_names
+from fedloom.tasks.statistics import Survey, common_names
 
 _STATISTIC_BYTES = 1 << 30
 _SOURCE = "The sites' data"
@@ -71,12 +74,14 @@ def prepare(hub: Hub, premises: Premises, run: str, grace: float) -> Agreement:
     job, invited = premises.parts.job, hub.keys.roster().welcome()
     masked = bool(job.privacy.secure_aggregation)
     layout, grace = (premises.layout, grace) if premises.layout else _agree_on_columns(hub, invited, grace)
+    if layout.task in TEXT_TASKS and not (premises.division or fine_tuning.applies(job)):
+        raise JobError(f'the sites hold text, which has other defaults. Set data.task = "{layout.task}".')
     hub.brief(Columns(layout), "checking its columns")
     _gather(hub, invited, grace)
     data = with_layout(job.data, layout)
-    classes = premises.division.class_names if premises.division else declared_classes(data)
+    classes = premises.classes if premises.division else declared_classes(data)
     panel = _Panel(hub, masked)
-    if classes is None and layout.task != "tabular-regression":
+    if classes is None and layout.has_names:
         classes = _find_classes(hub, Survey(layout, _Panel(hub, masked).ask), panel)
     hub.brief(Labels(classes), "checking its labels")
     _gather(hub, (), 0)
@@ -86,7 +91,7 @@ def prepare(hub: Hub, premises: Premises, run: str, grace: float) -> Agreement:
             f"The sites have fewer than {FEWEST_ROWS} training rows in all, which statistics would give away."
         )
     target = checked_classes(layout.label.name, classes, _SOURCE) if classes else None
-    task = learn_task(Survey(layout, panel.ask, FEWEST_ROWS), data, target, _SOURCE)
+    task = learn_task(Survey(layout, panel.ask, FEWEST_ROWS), data, target, premises.parts.model_part, _SOURCE)
     hub.say(f"Preprocessing is from {listed(panel.sites or [])}.")
     for category in task.features.categories if isinstance(task.features, TableFeatures) else ():
         hub.say(printable(f"Values of {category.name}: {listed(category.names)}"))

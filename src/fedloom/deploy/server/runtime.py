@@ -138,7 +138,7 @@ class SiteRuntime:
 
     @cached_property
     def _sums_form(self) -> Any:
-        return form_of(*flatten(self._plan.work.task.blank_sums()))
+        return form_of(*flatten(self._plan.work.task.target.blank_sums()))
 
 
 def _is_loss(value: Any) -> bool:

@@ -35,7 +35,7 @@ from fedloom.job.settings import JobError
 from fedloom.runs.folder import RunFolder
 from fedloom.runtimes.client_state import StatesElsewhere
 from fedloom.storage import write_atomically
-from fedloom.tasks.task import Task
+from fedloom.tasks.learning import restore_task
 from fedloom.training.network import Network
 
 log = logging.getLogger("fedloom")
@@ -115,7 +115,7 @@ class Serving:
         else:
             hub.brief(Columns(agreement.layout), "checking its columns")
             hub.brief(Labels(agreement.classes), "checking its labels")
-        hub.brief(Setup(shared_part(plan.job), agreement.task, unsent_digest(plan.work.module)), "building the model")
+        hub.brief(Setup(shared_part(plan.job), agreement.task, unsent_digest(plan.work)), "building the model")
         if not self._was_finished:
             self._delivered.unlink(missing_ok=True)
             hub.assemble(self._enrolled() if self._plan else (), self._grace)
@@ -165,8 +165,8 @@ class Serving:
         raise FedloomError(f"Cannot resume {self._folder.path}: {changed}. Undo that, or choose another --out.")
 
     def _planned(self, agreement: Agreement) -> Plan:
-        premises, task, count = self._premises, Task.from_config(agreement.task), agreement.founders
-        job = premises.parts.job
+        premises, job, count = self._premises, self._premises.parts.job, agreement.founders
+        task = restore_task(agreement.task, job.model, job.data.own_task)
         data = with_layout(job.data, agreement.layout)
         per_round = min(job.clients.per_round or max(defaults.per_round(count), job.deploy.quorum or 0), count)
         clients = job.clients.model_copy(update={"count": count, "per_round": per_round})

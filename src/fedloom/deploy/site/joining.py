@@ -66,7 +66,7 @@ class SiteOptions:
 def check(invite: Invite, options: SiteOptions) -> str:
     """What `join` would show, or the error that it would give. Connects to nothing, and writes nothing."""
     terms, rows = invite.terms, options.rows(invite.terms)
-    keys = ["data.input"] + ["data.classes"] * (rows.layout.task != "tabular-regression")
+    keys = ["data.input"] + ["data.classes"] * rows.layout.has_names
     unknown = [key for key in keys if not lookup(terms.job, key)]
     later = f" The job leaves {' and '.join(unknown)} open, so the other sites' rows will settle that." * bool(unknown)
     return f"{disclosure(invite, terms, rows)}\n\nThe rows fit the job. Nothing was sent.{later}"

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from fedloom.data.reading import Options
 from fedloom.data.roles import loosely
@@ -20,7 +21,13 @@ class OwnNames:
 
     def for_reading(self, options: Options) -> Options:
         own = {column_key(own) for own, name in self.columns.items() if column_key(name) in options.text_columns}
-        return dataclasses.replace(options, text_columns=options.text_columns | own)
+        mine, settings = {column_key(name): own for own, name in self.columns.items()}, options.settings
+        roles: dict[str, Any] = {"input": [mine.get(column_key(name), name) for name in options.inputs] or None}
+        for key, name in (("label", options.label), ("dialogue", settings.dialogue)):
+            roles[key] = name and mine.get(column_key(name), name)
+        return dataclasses.replace(
+            options, settings=settings.model_copy(update=roles), text_columns=options.text_columns | own
+        )
 
     def rename_columns(self, table: Table) -> Table:
         renamed = {}

@@ -13,9 +13,10 @@ from fedloom.data.sources import HOLDER, Loaded, load_files
 from fedloom.data.table import Table, column_key
 from fedloom.deploy.site.own_names import OwnNames
 from fedloom.engine.dataset import layout_of, with_layout
+from fedloom.engine.gathering import columns_of_names, text_columns
 from fedloom.engine.holding_out import TooFewRows, hold_out
 from fedloom.engine.parts import Parts
-from fedloom.engine.splitting import columns_of_names, set_unlabelled_aside, text_columns
+from fedloom.engine.splitting import set_unlabelled_aside
 from fedloom.errors import FedloomError, suggest
 from fedloom.job.settings import JobError
 from fedloom.tasks.holder import Holder, number_places
@@ -29,6 +30,8 @@ _MAP_COLUMN = "If your column has another name, map it with --column YOURS=THEIR
 _MAP_LABEL = "Map your spelling with --label YOURS=THEIRS, or ask the organiser to list the class in data.classes."
 _KINDS = {
     "category": "names",
+    "text": "text",
+    "texts": "lists of texts",
     "date": "dates",
     "bytes": "images of bytes",
     "floats": "images of floats",
@@ -67,7 +70,7 @@ class FileRows(Rows):
             raise FedloomError(f"{error} {_MAP_COLUMN}") from None
         self._read, sources = {"train": table}, [source]
         if test:
-            held = self._load("--test", test, Options(self._declared, options.text_columns | columns_of_names(table)))
+            held = self._load("--test", test, Options(self._data, options.text_columns | columns_of_names(table)))
             for path in held.files & source.files:
                 raise FedloomError(f"{path} is in both --data and --test, so scores would mislead. Name them apart.")
             sources.append(held)
@@ -83,7 +86,7 @@ class FileRows(Rows):
     def check(self) -> None:
         """All that can be checked without the other sites."""
         self.take_columns(self.layout)
-        if (classes := declared_classes(self._declared)) or self.layout.task == "tabular-regression":
+        if (classes := declared_classes(self._declared)) or not self.layout.has_names:
             self.take_labels(classes, None)
 
     def take_columns(self, layout: Layout) -> None:
@@ -101,14 +104,16 @@ class FileRows(Rows):
         data, train = self._agreed_data, self._decoded["train"]
         classes = Classes(str(data.label), names) if names else None
         if classes:
-            for table in self._decoded.values():
-                classes.encode(table, remedy=_MAP_LABEL)
+            assert self._agreed
+            # A tag that only held-out rows have is a miss, not a mistake.
+            for table in self._decoded.values() if data.has_classes else [train]:
+                classes.encode(self._agreed.labels(table), remedy=_MAP_LABEL)
             if counts:  # the classes are not settled yet
-                _check_shared(train, classes, counts)
+                _check_shared(self._agreed.labels(train), classes, counts)
                 return
         data = data.model_copy(update={"test_fraction": None}) if "test" in self._decoded else data
         try:
-            self.tables = self._decoded | hold_out(data, train, classes)
+            self.tables = self._decoded | hold_out(data, train, classes if data.has_classes else None)
         except TooFewRows:
             log.warning(f"{train.name} has too few rows to hold any out, so all are trained on.")
 
@@ -170,7 +175,7 @@ def _described(field: Field) -> str:
 
 
 def _check_numbers(table: Table, layout: Layout) -> None:
-    for subject in ("inputs", "label") if layout.task == "tabular-regression" else ("inputs",):
+    for subject in ("inputs", "label") if layout.label.kind == "number" else ("inputs",):
         width = max((place.stop for _, place in number_places(layout, subject)), default=0)
         Holder(table, layout).sums(subject, np.zeros(width, bool))
 

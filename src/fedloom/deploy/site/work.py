@@ -34,7 +34,7 @@ from fedloom.storage import writing
 from fedloom.tasks.features import TableFeatures
 from fedloom.tasks.holder import QUESTIONS, Holder
 from fedloom.tasks.layout import Layout
-from fedloom.tasks.task import Task
+from fedloom.tasks.learning import restore_task
 from fedloom.training.network import Network
 
 log = logging.getLogger("fedloom")
@@ -114,7 +114,8 @@ class Work:
         for key, value in lasting_settings(self.terms.job).items():
             if filled.get(key) != value and (key, value) != ("model.name", "auto"):
                 raise Overreach(f"another {key} than was accepted")
-        task, loaded = Task.from_config(briefing.task), self.localise(briefing.job)
+        loaded = self.localise(briefing.job)
+        task = restore_task(briefing.task, loaded.job.model, loaded.job.data.own_task)
         if self._layout is None or not task.columns <= {f.name for f in (*self._layout.inputs, self._layout.label)}:
             raise Overreach("other columns than were accepted")
         examples = encode_tables(task, self.rows.tables)
@@ -136,10 +137,10 @@ class Work:
         )
         self._host = self.plan = None
         plan = assemble(loaded, choose_parts(loaded, self.given), Dataset(division, task, examples), self._states)
-        if unsent_digest(plan.work.module) != briefing.model:
+        if unsent_digest(plan.work) != briefing.model:
             raise OtherModel(
                 "This site's model differs from the server's in its layers or in its frozen weights, which are never "
-                "sent. Check that the files which the model's code loads are the organiser's."
+                "sent. Check that the model's files, and those that its code loads, are the organiser's."
             )
         with writing(self._states.folder):
             self._states.folder.mkdir(exist_ok=True)
@@ -174,7 +175,10 @@ class Work:
                 split: len(self.rows.tables[split]) if split in ("train", *self.can_score) else 0 for split in _SPLITS
             }
         if question.name == "holds":  # random, so that the sum tells only whether anyone has the label
-            own = {loosely(name) for name in self.rows.tables["train"].text(self._layout.label.name).counts()}
+            own = {
+                loosely(name)
+                for name in self._layout.labels(self.rows.tables["train"]).text(self._layout.label.name).counts()
+            }
             return np.array([(1 + secrets.randbits(40)) * (loosely(name) in own) for name in question.arguments[0]])
         self._holder = self._holder or Holder(self.rows.tables["train"], self._layout)
         return self._holder.answer(question.name, *question.arguments)
@@ -182,7 +186,7 @@ class Work:
     def _step(self, step: Step) -> Outcome:
         host, call = self.host, step.call
         assert self.plan
-        if call.step not in self.plan.parts.algorithm.client_steps:
+        if call.step not in self.plan.client_steps:
             raise Overreach(f"the step {call.step!r}")
         answer = host.serve(Steps(call.replace(summed=False), [[step.client]]))
         if answer.left_out:

@@ -1,0 +1,83 @@
+"""Starts a pretrained classifier's last layer from class means and one shared covariance of its features.
+
+That is linear discriminant analysis. It needs only sums, so it can be masked, and it does not depend on how the rows
+are divided. Clients that hold few classes would otherwise each drag a random head their own way.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedloom.data.table import Array
+from fedloom.messages import Record
+from fedloom.tasks.examples import Examples
+from fedloom.training.learner import Learner
+from fedloom.training.network import Network
+from fedloom.weights import Weights
+
+_LEAST_SHRINKAGE = 0.01
+_WIDEST_MARGIN = 6.0  # in logits, between a class mean and the other classes; beyond it no gradient would be left
+_LONGEST_REACH = 30.0  # the logit of features that had all turned towards one class
+_ROWS_AT_ONCE = 4096
+
+
+class FeatureSums(Record):
+    counts: Tensor  # by class
+    totals: Tensor  # classes x features
+    products: Tensor  # features x features
+
+
+def head_names(module: Any) -> tuple[str, ...]:
+    return tuple(name for name, _ in module.get_submodule(module.last_layer).named_parameters(module.last_layer))
+
+
+def feature_sums(learner: Learner, weights: Weights, examples: Examples, rows: Array) -> FeatureSums:
+    module: Any = learner.network.module
+    head = module.get_submodule(module.last_layer)
+    counts, totals, products = (
+        torch.zeros(shape, dtype=torch.float64)
+        for shape in (len(head.weight), head.weight.shape, [head.in_features] * 2)
+    )
+    # With its input as its output, the model pools the features just as it would the logits.
+    with head.register_forward_hook(lambda _, inputs, __: inputs[0]), learner.autocast():
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            features, targets = learner.outputs(weights, examples, rows[start : start + _ROWS_AT_ONCE])
+            counts += targets.bincount(minlength=len(counts))
+            totals.index_add_(0, targets, features := features.double())
+            products.addmm_(features.T, features)
+    return FeatureSums(counts, totals, products.float())
+
+
+def discriminant(sums: FeatureSums) -> tuple[Tensor, Tensor]:
+    """The weight and bias. A class without rows gets no weight, and the prior of half a row."""
+    counts, rows, width = sums.counts, sums.counts.sum(), len(sums.products)
+    centre = sums.totals.sum(0) / rows
+    means = torch.where(counts[:, None] > 0, sums.totals / counts.clamp(min=1)[:, None], centre)
+    scatter = sums.products.double() / rows - centre.outer(centre)
+    offsets = means - centre
+    within = scatter - (offsets.T * counts / rows) @ offsets
+    # The fewer rows there are for each feature, the less their covariance can be trusted.
+    ridge = max(_LEAST_SHRINKAGE, width / float(rows)) * scatter.diagonal().mean().clamp(min=1e-12)
+    weight = torch.linalg.solve(within + ridge * torch.eye(width), offsets.T).T
+    distances = (weight * offsets).sum(1)
+    scale = min(1.0, _WIDEST_MARGIN / float(distances[counts > 0].mean().clamp(min=1e-12)))
+    # Features that differ little from text to text call for large weights, which the first steps would upset.
+    reach = float(weight.norm(dim=1).max() * (sums.products.trace() / rows).sqrt())
+    scale = min(scale, _LONGEST_REACH / max(reach, 1e-12))
+    return scale * weight, -scale * (distances / 2 + weight @ centre) + (counts.clamp(min=0.5) / rows).log()
+
+
+def with_fitted_head(weights: Weights, network: Network, sums: FeatureSums) -> Weights:
+    names, (weight, bias) = head_names(network.module), discriminant(sums)
+    if len(names) == 1:  # no bias, so it goes into the direction in which the features are nearest to constant
+        moments = sums.products.double()
+        moments += 1e-6 * moments.diagonal().mean() * torch.eye(len(moments))
+        weight = weight + bias.outer(torch.linalg.solve(moments, sums.totals.sum(0)))
+    parameters, start = weights.parameters.clone(), 0
+    fitted = dict(zip(names, (weight, bias), strict=False))
+    for name, tensor in network.parameters.items():
+        place = parameters[start : (start := start + tensor.numel())]
+        if name in fitted:
+            place.copy_(fitted[name].flatten())
+    return weights.replace(parameters=parameters)
