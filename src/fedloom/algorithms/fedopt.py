@@ -35,7 +35,7 @@ class FedOpt(FedAvg):
     eps: Positive | None = None
 
     # Clients that use Adam have scaled their steps already, so the server only adds momentum.
-    text_defaults: ClassVar[dict[str, Any]] = {"optimizer": "sgd", "lr": 1.5, "beta1": 0.5}
+    text_defaults: ClassVar[dict[str, Any]] = {"optimizer": "sgd", "lr": 1.3, "beta1": 0.3}
 
     @model_validator(mode="before")
     @classmethod

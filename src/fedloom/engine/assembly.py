@@ -141,7 +141,7 @@ def _build_model(loaded: LoadedJob, parts: Parts, task: Task, rows: int) -> tupl
             part = Part.model_validate(defaults.model(task, rows) | part.parameters)
         architecture = loaded.configure("model", part, architecture_of(part.name))
         if isinstance(architecture, Pretrained):
-            architecture = fine_tuning.suited(architecture, parts.job, task, parts.algorithm)
+            architecture = fine_tuning.suited(architecture, parts.job, task, parts.algorithm, rows)
         elif isinstance(architecture, Lstm):
             architecture = architecture.suited(task.name)
         return architecture.build_for(part.name, task.need), described(part.name, architecture)
@@ -167,6 +167,7 @@ def _recipe(job: Job, parts: Parts, held: tuple[str, ...]) -> Recipe:
         train.nesterov,
         train.weight_decay or 0.0,
         train.clip_gradient or 0.0,
+        eps=train.eps or 1e-8,
         embedding_gain=train.embedding_gain or 1.0,
     )
     return Recipe(

@@ -32,7 +32,7 @@ def algorithm(job: Job) -> Part:
     if _is_by_hand(job.train) or job.train.momentum or job.train.nesterov:
         return Part(name="fedavg")
     if fine_tuning.applies(job):
-        return Part(name="fedopt" if job.train.recipe == "fednlp" else "fedavgm")
+        return Part(name="fedopt" if job.train.recipe == "fednlp" else "fedavg")
     return Part.model_validate({"name": "fedavgm", "beta": 0.9, "nesterov": True})
 
 

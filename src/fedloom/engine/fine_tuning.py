@@ -13,11 +13,15 @@ from fedloom.models.pretrained import Pretrained
 from fedloom.models.transformer import Adapter
 from fedloom.tasks.targets import Classes
 from fedloom.tasks.task import Task
+from fedloom.tasks.text.base import TextTask
 from fedloom.tasks.text.next_word import NextWord
+from fedloom.training.lookup import word_table_name
 
 _LEAST_SGD_RATE = 0.02  # Adam would diverge at such a rate, so whoever sets it means SGD
-_LONGEST_EPOCH, _STEPS = 64, 40
+_MOST_STEPS = 256  # of a client in a round
+_FEW_ROWS = 5000
 _MOST_ROUNDS = 300
+_MOST_GAIN = 50
 _FEDNLP_BATCHES = {"text-classification": 32, "sequence-tagging": 16, "question-answering": 16, "seq2seq": 4}
 _FEDNLP_ALGORITHMS: dict[str, dict[str, Any]] = {"fedopt": {"optimizer": "sgd"}, "fedprox": {"mu": 0.5}}
 
@@ -33,13 +37,14 @@ def algorithm_defaults(job: Job, part: Part, kind: type[Algorithm]) -> dict[str,
     return _FEDNLP_ALGORITHMS.get(part.name, {}) if job.train.recipe == "fednlp" else kind.text_defaults
 
 
-def suited(model: Pretrained, job: Job, task: Task, method: Algorithm) -> Pretrained:
+def suited(model: Pretrained, job: Job, task: Task, method: Algorithm, rows: int) -> Pretrained:
     has_classes = isinstance(task.target, Classes)
     if model.head not in (None, "random") and not has_classes:
         raise JobError(f'model.head = "{model.head}" needs one class for each row. Remove it.')
     if job.train.recipe == "fednlp":
         return model.filled(head="random")
-    return model.filled(head="fixed" if has_classes and method.shares_model else "random", dropout=0.0)
+    head = "fixed" if has_classes and method.shares_model else "random"
+    return model.filled(head=head, dropout=0.1 if rows < _FEW_ROWS and not model.lora else 0.0)
 
 
 def training(job: Job, task: Task, method: Algorithm, rows: int, module: nn.Module) -> Job:
@@ -47,7 +52,7 @@ def training(job: Job, task: Task, method: Algorithm, rows: int, module: nn.Modu
     train, clients, cohort = job.train, job.clients.count or 1, job.clients.per_round or 1
     windows = task.features.mean_length / task.features.max_length if isinstance(task, NextWord) else 1
     share = rows * max(1, windows) / clients
-    is_pretrained, by_token = isinstance(module, Adapter), task.name == "language-modeling"
+    is_tagging = task.name == "sequence-tagging"
     if train.recipe == "fednlp":
         train = _fednlp(job, task, method)
     wants_sgd = method.needs_sgd or train.momentum or train.nesterov or (train.lr or 0) >= _LEAST_SGD_RATE
@@ -55,17 +60,21 @@ def training(job: Job, task: Task, method: Algorithm, rows: int, module: nn.Modu
     assert train.batch_size
     epoch = math.ceil(share / train.batch_size)
     if not (train.epochs or train.steps):
-        train = train.filled(epochs=1) if epoch <= _LONGEST_EPOCH else train.filled(steps=_STEPS)
+        # Adam starts afresh in each round, and so does better in a few long ones.
+        epochs = min(3, math.ceil(100 / epoch)) if cohort == clients else 1
+        train = train.filled(epochs=epochs) if epoch <= _MOST_STEPS else train.filled(steps=_MOST_STEPS)
     steps = train.steps or (train.epochs or 1) * epoch
-    is_small = not is_pretrained or _width(module) < 400
-    passes, least_steps = (15, 1500) if by_token and not is_pretrained else (6, 400) if is_small else (4, 150)
-    planned = max(passes * epoch * clients / cohort, least_steps) / steps
-    planned = min(_MOST_ROUNDS, max(5, math.ceil(planned)))
+    passes, least_steps = (
+        (20, 800) if not isinstance(module, Adapter) else (12, 400) if _width(module) < 400 else (4, 200)
+    )
+    least_steps *= 2 if is_tagging and isinstance(module, Adapter) else 1  # entities are rare among words
+    planned = min(_MOST_ROUNDS, max(4, math.ceil(max(passes * epoch * clients / cohort, least_steps) / steps)))
     if train.schedule is None:
         train = train.filled(schedule="cosine", decay_rounds=planned)
     train = train.filled(
         lr=float(f"{_rate(job, train, method, module):.2g}"),
-        embedding_gain=_embedding_gain(train, task, is_pretrained),
+        embedding_gain=_embedding_gain(task, module),
+        eps=None if train.optimizer == "sgd" else _epsilon(module),
         momentum=0.9 * train.nesterov,
         weight_decay=0.0,
         clip_gradient=1.0,
@@ -86,6 +95,7 @@ def _fednlp(job: Job, task: Task, method: Algorithm) -> Train:
         schedule="constant",
         warmup=0.06,
         embedding_gain=1.0,
+        eps=1e-8,
         by_length=False,
     )
 
@@ -97,7 +107,7 @@ def _width(module: Any) -> int:
 def _rate(job: Job, train: Train, method: Algorithm, module: nn.Module) -> float:
     """An Adam step moves each weight by about the rate, and so a layer's output by the rate times its width."""
     if not isinstance(module, Adapter):
-        return 0.5 if train.optimizer == "sgd" else 3e-3
+        return 0.5 if train.optimizer == "sgd" else 2e-3 if job.data.task == "language-modeling" else 5e-3
     assert job.model
     lora = Pretrained(**job.model.parameters).lora
     if train.optimizer == "sgd":
@@ -107,11 +117,26 @@ def _rate(job: Job, train: Train, method: Algorithm, module: nn.Module) -> float
         width = min(width, lora.rank * lora.scale * (1 if lora.average == "exact" else 4))
     rate = 0.04 / max(4, width) * (5 if "t5" in module.plain.config.model_type else 1)  # T5's weights are larger
     # The mean of several clients' changes is steadier, and bears longer steps.
-    return min(1e-2, rate * (1.5 if method.federated else 1))
+    return min(1e-2, rate * (1 if not method.federated else 2.5 if job.data.task == "sequence-tagging" else 1.5))
 
 
-def _embedding_gain(train: Train, task: Task, is_pretrained: bool) -> float:
-    """A word is in few batches and with few clients, so at the common rate its vector would hardly move."""
-    if train.optimizer == "sgd":
-        return 100.0 if is_pretrained and task.name == "text-classification" else 1.0
-    return 40.0 if is_pretrained and task.name == "text-classification" else 1.0
+def _embedding_gain(task: Task, module: nn.Module) -> float:
+    """A word is with few clients, and is one of many in a long text, so at the common rate it would hardly move."""
+    if not isinstance(task, TextTask) or word_table_name(module) is None:
+        return 1.0
+    if not isinstance(module, Adapter):
+        return 2.0
+    length = min(task.features.mean_length, task.features.max_length)
+    return float(max(2, min(_MOST_GAIN, length // 5))) if task.name == "text-classification" else 1.0
+
+
+def _epsilon(module: nn.Module) -> float:
+    """A tenth of a clipped gradient's usual entry.
+
+    Adam would otherwise give a client that has nothing left to learn, as one with a single class soon has, steps as
+    long as any other's.
+    """
+    if not isinstance(module, Adapter) or module.has_lora:
+        return 1e-8
+    dense = module.plain.num_parameters(exclude_embeddings=True)
+    return float(f"{0.1 / math.sqrt(dense):.1g}")

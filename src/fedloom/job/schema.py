@@ -98,6 +98,7 @@ class Train(Settings):
     augment: Literal["none", "crop", "flip", "crop-flip"] | None = None
     loss: str | None = None
     step: str | None = None
+    eps: Positive | None = None
     embedding_gain: Positive | None = None
     warmup: Fraction | None = None
     by_length: bool | None = None

@@ -47,7 +47,8 @@ class Pretrained(Architecture):
         config = fitting_config(name, need.task, self.trust_remote_code)
         rates = {key: rate for key, rate in config.to_dict().items() if _DROPOUT.search(key) and rate}
         restored = {} if self.dropout is None else {key: rate for key, rate in rates.items() if type(rate) is float}
-        config.update(dict.fromkeys(restored, self.dropout))
+        # Dropping attention weights costs much, and adds little.
+        config.update({key: 0.0 if "att" in key else self.dropout for key in restored})
         if need.outputs and need.task != "question-answering":
             labels = need.labels or [str(number) for number in range(need.outputs)]
             config.update({"id2label": dict(enumerate(labels)), "label2id": {n: i for i, n in enumerate(labels)}})

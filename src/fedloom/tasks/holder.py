@@ -100,7 +100,7 @@ class Holder:
         return totals
 
     def text_counts(self) -> Array:
-        """The rows and their bytes; the English letters and the others, in the texts' beginnings; the questions without an answer."""
+        """The rows; their bytes; English and other letters, in the texts' beginnings; questions without an answer."""
         layout, table = self._layout, self._table
         fields = [*layout.inputs, layout.label] if layout.task == "seq2seq" else layout.inputs
         characters = Counter("".join(text[:100] for field in fields for text in table.texts(field.name)))

@@ -18,7 +18,7 @@ from fedloom.weights import Weights
 
 _LEAST_SHRINKAGE = 0.01
 _WIDEST_MARGIN = 6.0  # in logits, between a class mean and the other classes; beyond it no gradient would be left
-_LONGEST_REACH = 30.0  # the logit of features that had all turned towards one class
+_LONGEST_REACH = 50.0  # the logit of features that had all turned towards one class
 _ROWS_AT_ONCE = 4096
 
 

@@ -14,7 +14,6 @@ from torch import Tensor
 _ADAM: dict[str, Any] = {
     "beta1": 0.9,
     "beta2": 0.999,
-    "eps": 1e-8,
     "weight_decay": 0.0,
     "amsgrad": False,
     "maximize": False,
@@ -30,6 +29,7 @@ class StepRule:
     weight_decay: float = 0.0
     clip: float = 0.0  # the largest norm of the loss's gradient; 0 for any
     pull: float = 0.0  # adds pull * (w - w_start) to each gradient
+    eps: float = 1e-8  # Adam's
     embedding_gain: float = 1.0  # the table of words takes so many times the rate
 
     def effective_steps(self, steps: int) -> float:
@@ -127,4 +127,4 @@ class Optimizer:
             for g, v in zip(gradients, values, strict=True)
         ]
         steps = [torch.tensor(float(self._steps), device=values[0].device)] * len(values)
-        torch._fused_adam_(values, alike, first, second, [], steps, lr=lr, **_ADAM)
+        torch._fused_adam_(values, alike, first, second, [], steps, lr=lr, eps=self._rule.eps, **_ADAM)
