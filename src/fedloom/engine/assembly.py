@@ -141,7 +141,7 @@ def _build_model(loaded: LoadedJob, parts: Parts, task: Task, rows: int) -> tupl
             part = Part.model_validate(defaults.model(task, rows) | part.parameters)
         architecture = loaded.configure("model", part, architecture_of(part.name))
         if isinstance(architecture, Pretrained):
-            architecture = fine_tuning.suited(architecture, parts.job, task, parts.algorithm, rows)
+            architecture = fine_tuning.suited(part.name, architecture, parts.job, task, parts.algorithm, rows)
         elif isinstance(architecture, Lstm):
             architecture = architecture.suited(task.name)
         return architecture.build_for(part.name, task.need), described(part.name, architecture)

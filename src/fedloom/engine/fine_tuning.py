@@ -9,7 +9,7 @@ from fedloom.algorithms.base import Algorithm
 from fedloom.job.schema import TEXT_TASKS, Job, Train
 from fedloom.job.settings import JobError, Part
 from fedloom.models import hub
-from fedloom.models.pretrained import Pretrained
+from fedloom.models.pretrained import Pretrained, fitting_config
 from fedloom.models.transformer import Adapter
 from fedloom.tasks.targets import Classes
 from fedloom.tasks.task import Task
@@ -21,6 +21,7 @@ _LEAST_SGD_RATE = 0.02  # Adam would diverge at such a rate, so whoever sets it 
 _MOST_STEPS = 256  # of a client in a round
 _FEW_ROWS = 5000
 _MOST_ROUNDS = 300
+_DEEP = 6  # blocks
 _MOST_GAIN = 50
 _FEDNLP_BATCHES = {"text-classification": 32, "sequence-tagging": 16, "question-answering": 16, "seq2seq": 4}
 _FEDNLP_ALGORITHMS: dict[str, dict[str, Any]] = {"fedopt": {"optimizer": "sgd"}, "fedprox": {"mu": 0.5}}
@@ -37,12 +38,15 @@ def algorithm_defaults(job: Job, part: Part, kind: type[Algorithm]) -> dict[str,
     return _FEDNLP_ALGORITHMS.get(part.name, {}) if job.train.recipe == "fednlp" else kind.text_defaults
 
 
-def suited(model: Pretrained, job: Job, task: Task, method: Algorithm, rows: int) -> Pretrained:
+def suited(name: str, model: Pretrained, job: Job, task: Task, method: Algorithm, rows: int) -> Pretrained:
     has_classes = isinstance(task.target, Classes)
     if model.head not in (None, "random") and not has_classes:
         raise JobError(f'model.head = "{model.head}" needs one class for each row. Remove it.')
     if job.train.recipe == "fednlp":
         return model.filled(head="random")
+    if task.name == "question-answering" and not model.lora:  # it has the longest texts, and little use for these
+        depth = getattr(fitting_config(name, task.name, model.trust_remote_code), "num_hidden_layers", 0)
+        model = model.filled(freeze=["embeddings", *range(depth // 3)] if depth >= _DEEP else None)
     head = "fixed" if has_classes and method.shares_model else "random"
     return model.filled(head=head, dropout=0.1 if rows < _FEW_ROWS and not model.lora else 0.0)
 

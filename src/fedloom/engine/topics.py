@@ -15,7 +15,7 @@ from fedloom.data.values import text_of
 from fedloom.job.schema import TEXT_TASKS, Data
 from fedloom.job.settings import JobError
 from fedloom.models import hub
-from fedloom.models.kernels import quicken_linear_layers
+from fedloom.models.kernels import expect_many_shapes, quicken_linear_layers
 
 _USUAL_COUNTS = {"question-answering": 30, "seq2seq": 50, "language-modeling": 50}  # FedNLP's; it has 10 for tagging
 _MOST_TOKENS = 64
@@ -50,6 +50,7 @@ def embed(texts: list[str], model: str) -> Array:
     from loky import cpu_count
 
     torch.set_num_threads(1)  # torch's own threads would hang the workers that are forked later
+    expect_many_shapes()
     tokenizer = hub.open_part("AutoTokenizer", model)
     network = hub.open_part("AutoModel", model, dtype=torch.float32).eval()
     encoder = network.get_encoder() if network.config.is_encoder_decoder else network

@@ -1,6 +1,7 @@
 """Quicker ways to do a Transformer's arithmetic on a CPU."""
 
 import contextlib
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,15 @@ class _QuickLinear(nn.Linear):
         if torch.is_grad_enabled() or not (is_plain and _HAS_ONEDNN) or input.numel() < 8 * self.in_features:
             return functional.linear(input, self.weight, self.bias)
         return torch.ops.mkldnn._linear_pointwise(input, self.weight, self.bias, "none", [], "")
+
+
+def expect_many_shapes() -> None:
+    """Texts rarely repeat a shape, and a thousand cached kernels would pin gigabytes of the heap between them.
+
+    It takes effect only before the process's first oneDNN kernel.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "48")
 
 
 def quicken_linear_layers(module: nn.Module) -> None:

@@ -12,6 +12,7 @@ from fedloom.job.schema import Count, Fraction
 from fedloom.job.settings import JobError
 from fedloom.models import hub
 from fedloom.models.architecture import Architecture, Need
+from fedloom.models.kernels import expect_many_shapes
 from fedloom.models.transformer import Adapter, ImageAdapter, TextAdapter
 from fedloom.models.tuning import Lora, freeze
 
@@ -110,6 +111,7 @@ def fitting_config(name: str, task: str, trust_code: bool) -> Any:
 
 
 def open_tokenizer(name: str, task: str, trust_code: bool) -> Any:
+    expect_many_shapes()
     options = {"add_prefix_space": True} if task == "sequence-tagging" else {}  # or a word would read as a suffix
     tokenizer = hub.open_part("AutoTokenizer", name, trust_code, **options)
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
