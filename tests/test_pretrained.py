@@ -70,6 +70,14 @@ def test_every_algorithm_learns_with_its_defaults_on_the_small_bert(name):
     assert result.history[-1]["train_loss"] < result.history[0]["train_loss"]
 
 
+def test_a_class_that_no_client_had_at_first_can_still_be_told_apart():
+    features = torch.randn(400, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    features[:200] += 1
+    totals = torch.stack([features[:200].sum(0), features[200:].sum(0), torch.zeros(6)])
+    weight, bias = head.discriminant(head.FeatureSums(torch.tensor([200.0, 200, 0]), totals, features.T @ features))
+    assert ((features @ weight.T + bias).argmax(1) == 2).sum() <= 2 and (20 * weight[2] @ weight.T + bias).argmax() == 2
+
+
 def test_fednlps_recipe_is_one_setting(tmp_path):
     classify({"train.recipe": "fednlp", "algorithm": "fedopt"}, out=tmp_path / "opt")
     classify({"train.recipe": "fednlp", "algorithm": "fedprox"}, out=tmp_path / "prox")
@@ -128,6 +136,17 @@ def test_training_only_the_words_in_use_changes_nothing(monkeypatch, algorithm):
     narrow = classify(settings)
     monkeypatch.setattr(learner.Learner, "_can_narrow", lambda *_: False)
     assert torch.allclose(flat(narrow), flat(classify(settings)), atol=1e-4)
+
+
+@pytest.mark.parametrize(("task", "kind"), [("text-classification", "bert"), ("language-modeling", "gpt2")])
+def test_a_batch_that_goes_through_in_parts_gives_the_same_step(monkeypatch, task, kind):
+    settings = {"data.task": task, "train.lr": 0.1, "train.by_length": False, "train.steps": 3, "model.dropout": 0.0}
+    settings |= {"runtime.precision": "fp32", "model.head": "random"}
+    whole = classify(settings, kind)
+    monkeypatch.setattr(learner, "_STEP_VALUES", 40_000)
+    parted = classify(settings, kind)
+    assert torch.allclose(flat(whole), flat(parted), atol=1e-5) and not torch.equal(flat(whole), flat(parted))
+    assert whole.history[0]["train_loss"] == pytest.approx(parted.history[0]["train_loss"], abs=1e-5)
 
 
 @pytest.mark.parametrize("mask", ["none", "causal", "marks", "numbers"])

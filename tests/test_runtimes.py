@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import texts
 from federation import Broker, needs_broker
 from on_runtime import VARIANTS, outcome
 from support import COMMAND, SHARED, command, run, sha, summary_of
@@ -83,6 +84,17 @@ def test_a_run_goes_from_one_machine_to_mpi_to_ray(job_file, tmp_path):
     done = subprocess.run([*LOOPBACK_ONLY, *arguments, *ray], capture_output=True, text=True)
     assert done.returncode == 0 and "Resuming after round 4" in done.stderr, done.stderr
     assert summary_of(out)["model_sha256"] == sha(run(settings | {"rounds": 6}, job=job_file))
+
+
+def test_a_text_run_goes_from_mpi_to_ray(tmp_path):
+    texts.write_squad(tmp_path / "rows.json", 40)
+    (job := tmp_path / "job.toml").write_text(f'model = "{texts.model("bert")}"\n[data]\ntrain = "rows.json"\n')
+    arguments = [*COMMAND, "run", job, "--out", tmp_path / "run", "--set", "runtime.workers=2", "--set"]
+    for start, rest in ((MPIEXEC, ["rounds=1"]), (LOOPBACK_ONLY, ["rounds=2", "--set", "runtime.name=ray"])):
+        done = subprocess.run([*start, *arguments, *rest], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+    wanted = run({"rounds": 2}, job=job).summary["test"]
+    assert summary_of(tmp_path / "run")["test"] == pytest.approx(wanted, abs=1e-3)
 
 
 def test_under_mpi_an_error_is_told_once_and_ends_every_rank(job_file, tmp_path):

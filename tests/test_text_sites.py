@@ -34,8 +34,12 @@ def test_sites_find_the_tags_and_the_vocabulary_that_the_simulation_finds(tmp_pa
 
     model = {"name": "lstm", "hidden": 8, "embedding": 8}
     federation = federation_of(tmp_path, write, {"data.task": "sequence-tagging", "model": model}, ".conll")
-    server, sites = federation.run()
-    simulated, real = run(job=federation.job), fedloom.load(tmp_path / "north")
+    simulated = run(job=federation.job)
+    (south := federation.rows("south")).write_text(south.read_text().replace("B-person", "B-PER"))
+    served = federation.serve()
+    joined = {site: federation.join(site, labels={"B-PER": "B-person"} if site == "south" else {}) for site in THREE}
+    server, sites = served.result(100).summary, {site: own.result(100) for site, own in joined.items()}
+    real = fedloom.load(tmp_path / "north")
     assert real.task == simulated.model.task and server["secure_aggregation"]
     assert "oslo" in real.task.features.vocabulary and "private1" not in real.task.features.vocabulary
     assert server["test"] == pytest.approx(simulated.summary["test"], abs=0.02) and "f1" in sites["north"]["alone"]

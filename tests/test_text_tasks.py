@@ -80,6 +80,9 @@ def test_classification_with_an_lstm_from_python_lists(pooling):
     result = run(job | {"rounds": 8, "clients.count": 2}, train=(list(frame["text"]), list(frame["label"])))
     assert result.summary["test"]["accuracy"] > 0.9
     assert list(result.predict(["we saw the moon today", "some soup then"])) == ["sky", "food"]
+    assert len(result.predict([__file__, "hf:a/b"])) == 2
+    with pytest.raises(FedloomError, match="could be a file or a text"):
+        result.predict(__file__)
     alone, beside = result.model(["old goal"]), result.model(["old goal", "the " * 30])
     assert torch.allclose(alone[0], beside[0], atol=1e-5)
 

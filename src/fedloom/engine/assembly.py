@@ -1,27 +1,22 @@
 """Builds the model for a data set and fills in every remaining default."""
 
-import copy
-import inspect
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
-from fedloom import plugins, seeds
+from fedloom import seeds
 from fedloom.data.partitions import Population
 from fedloom.engine import defaults, fine_tuning, hardware
+from fedloom.engine.building import build_model
 from fedloom.engine.dataset import Dataset
-from fedloom.engine.parts import Parts, described, for_task
-from fedloom.errors import FedloomError, suggest
+from fedloom.engine.parts import Parts, for_task
+from fedloom.errors import suggest
 from fedloom.job.loading import LoadedJob
 from fedloom.job.schema import Job, Stop
-from fedloom.job.settings import JobError, Part
-from fedloom.models.catalog import architecture_of, call_factory, is_named
-from fedloom.models.pretrained import Pretrained
-from fedloom.models.recurrent import Lstm
+from fedloom.job.settings import JobError
 from fedloom.models.transformer import Adapter
 from fedloom.runtimes.client_state import States
 from fedloom.runtimes.host import Workload
@@ -69,7 +64,7 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) 
     device = hardware.choose_device(job.runtime)
     seed_globals(int(seeds.stream(job.seed, "model").integers(2**63)), _CPU)
     rows = dataset.rows["train"]
-    module, model = _build_model(loaded, parts, task, rows)
+    module, model = build_model(loaded, parts, task, rows)
     is_text, is_pretrained = isinstance(task, TextTask), isinstance(module, Adapter)
     sample = (not is_text and dataset.examples.get("train")) or task.blank(_TRIAL_ROWS)
     trial = task.batch(sample, np.arange(_TRIAL_ROWS) % len(sample), _CPU)
@@ -131,30 +126,6 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) 
         work,
         *hardware.processes_and_threads(job.runtime, device, per_round, step_products, worker_bytes),
     )
-
-
-def _build_model(loaded: LoadedJob, parts: Parts, task: Task, rows: int) -> tuple[nn.Module, Part]:
-    part, own = parts.job.model or Part(name="auto"), parts.model
-    shape, outputs = task.features.shape, task.target.outputs
-    if own is None:
-        if part.name == "auto":
-            part = Part.model_validate(defaults.model(task, rows) | part.parameters)
-        architecture = loaded.configure("model", part, architecture_of(part.name))
-        if isinstance(architecture, Pretrained):
-            architecture = fine_tuning.suited(part.name, architecture, parts.job, task, parts.algorithm, rows)
-        elif isinstance(architecture, Lstm):
-            architecture = architecture.suited(task.name)
-        return architecture.build_for(part.name, task.need), described(part.name, architecture)
-    if isinstance(own, nn.Module):
-        return copy.deepcopy(own).to(_CPU).float(), Part(name=f"python:{type(own).__name__}")
-    if not callable(own):
-        raise FedloomError("model should be a torch.nn.Module, or a function or class that makes one.")
-    parameters = (
-        {} if is_named(part.name) else loaded.parameters("model", part, list(inspect.signature(own).parameters))
-    )
-    from_file = plugins.is_reference(part.name) and getattr(own, "__module__", "").startswith(plugins.MODULE_PREFIX)
-    name = part.name if from_file else f"python:{getattr(own, '__name__', type(own).__name__)}"
-    return call_factory(own, parameters, shape, outputs).to(_CPU).float(), Part(name=name, **parameters)
 
 
 def _recipe(job: Job, parts: Parts, held: tuple[str, ...]) -> Recipe:

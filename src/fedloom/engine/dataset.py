@@ -13,6 +13,7 @@ from fedloom.engine import defaults
 from fedloom.engine.parts import Given, Parts
 from fedloom.engine.splitting import Division, divide
 from fedloom.job.schema import Data
+from fedloom.models.transformer import SECOND_TEXT
 from fedloom.tasks.examples import Examples
 from fedloom.tasks.holder import Holder
 from fedloom.tasks.layout import Layout, describe
@@ -21,8 +22,11 @@ from fedloom.tasks.statistics import Survey
 from fedloom.tasks.targets import Classes
 from fedloom.tasks.task import Task
 from fedloom.tasks.text.base import note_cut_short
+from fedloom.tasks.text.tokens import Subwords
 
 log = logging.getLogger("fedloom")
+
+_MANY_UNKNOWN = 0.1
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,12 @@ def encode_tables(task: Task, tables: dict[str, Table]) -> dict[str, Examples]:
     encoded = {name: task.encode(table, labelled=name != "unlabeled") for name, table in tables.items()}
     for name, examples in encoded.items():
         note_cut_short(f"The {name} rows", examples.cut_short, len(examples))
+    if isinstance(features := task.features, Subwords) and "train" in encoded:
+        share = np.mean(encoded["train"].inputs.values % SECOND_TEXT == features.unknown)
+        if share > _MANY_UNKNOWN and [features.unknown] != features.end:
+            log.warning(
+                f"The model's tokenizer does not know {share:.0%} of the tokens. Use a model for this language."
+            )
     return encoded
 
 

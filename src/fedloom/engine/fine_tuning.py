@@ -97,7 +97,7 @@ def _fednlp(job: Job, task: Task, method: Algorithm) -> Train:
         lr=0.1 if train.optimizer == "sgd" else 5e-5,
         batch_size=_FEDNLP_BATCHES.get(task.name, 32),
         schedule="constant",
-        warmup=0.06,
+        warmup=None if method.needs_sgd else 0.06,
         embedding_gain=1.0,
         eps=1e-8,
         by_length=False,

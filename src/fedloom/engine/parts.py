@@ -145,6 +145,8 @@ def _check_pairings(parts: Parts) -> None:
         raise JobError("give a loss or a step, not both: a step computes its own loss.")
     if algorithm.needs_sgd and job.train.optimizer not in (None, "sgd"):
         raise JobError(f'{name} corrects for steps of SGD, not {job.train.optimizer}. Set train.optimizer = "sgd".')
+    if algorithm.needs_sgd and job.train.warmup is not None:
+        raise JobError(f"{name} counts steps of one length, which train.warmup would vary. Remove it.")
     if algorithm.needs_mean and parts.rule.gathers:
         raise JobError(
             f'{name} relies on the mean, so aggregation.rule = "{rule}" would be wrong. Use fedavg or fedopt.'

@@ -3,8 +3,6 @@
 import logging
 import math
 import os
-import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +25,6 @@ from fedloom.tasks.task import Task
 
 log = logging.getLogger("fedloom")
 
-_FILE_NAME = re.compile(r"\S+\.(csv|tsv|txt|jsonl?|parquet|xlsx|conllu?|h5|gz)|[^\s:]*/\S*\*\S*")
 _BATCH_VALUES = 1 << 18
 _SLICE_VALUES = 1 << 22
 
@@ -35,13 +32,13 @@ _SLICE_VALUES = 1 << 22
 class Predictor(nn.Module):
     """Takes rows as they were given for training: a path, a data frame, an array or a tensor.
 
-    `network` is the bare model, and `classes` the label of each output, or None for regression.
+    `network` is the bare model, and `classes` the label of each output, or None where outputs have no labels.
     """
 
     def __init__(self, network: nn.Module, task: Task, reading: Reading, id_column: str | None) -> None:
         super().__init__()
         self.network, self.task, self.id_column = network, task, id_column
-        self.classes = task.target.names if isinstance(task.target, Classes) else None
+        self.classes = task.need.labels
         names = (
             [category.name for category in task.features.categories] if isinstance(task.features, TableFeatures) else []
         )
@@ -83,11 +80,7 @@ class Predictor(nn.Module):
     def evaluate(self, rows: Any) -> dict[str, Any]:
         """Scores on labelled rows: `rows`, `test` and `details`, as in a run's summary."""
         target = self.task.target
-        table = (
-            self.read_files(rows if isinstance(rows, list) else [rows])
-            if is_path(rows)
-            else load_objects("the rows", rows, self._options).table
-        )
+        table = self.read_files(rows) if is_path(rows) else load_objects("the rows", rows, self._options).table
         if LABEL in table.columns or (not table.find(target.column) and "y" in table.columns and not is_path(rows)):
             table = table.replacing(target.column, table.columns[LABEL if LABEL in table.columns else "y"])
         table, _ = split_by_label(table, self._data, self._options)
@@ -112,13 +105,14 @@ class Predictor(nn.Module):
         values = target.decode(outputs).reshape(len(table), -1).T
         return {"prediction" + (f"_{k}" if len(values) > 1 else ""): own for k, own in enumerate(values)}
 
-    def read_files(self, paths: Sequence[str | os.PathLike[str]]) -> Table:
+    def read_files(self, paths: Any) -> Table:
+        paths = paths if isinstance(paths, list) else [paths]
         absolute = [str(path if str(path).startswith("hf:") else Path(path).absolute()) for path in paths]
         return load_files("data.test", absolute, self._options).table
 
     def read(self, rows: Any) -> Table:
         if is_path(rows):
-            return self.read_files(rows if isinstance(rows, list) else [rows])
+            return self.read_files(rows)
         features = self.task.features
         if not isinstance(features, TableFeatures):
             return inputs_from_memory(rows, features.column, self._options)
@@ -140,8 +134,5 @@ class Predictor(nn.Module):
         return torch.cat(results)
 
 
-def is_path(rows: Any, must_exist: bool = False) -> bool:
-    first = rows[0] if isinstance(rows, list) and rows else rows
-    if must_exist and isinstance(first, str):
-        return first.startswith("hf:") or os.path.exists(first) or bool(_FILE_NAME.fullmatch(first))  # noqa: PTH110
-    return isinstance(first, str | os.PathLike)
+def is_path(rows: Any) -> bool:
+    return isinstance(rows[0] if isinstance(rows, list) and rows else rows, str | os.PathLike)

@@ -51,6 +51,10 @@ class Task:
         inputs = self.features.tensor(examples.inputs.take(rows, axis=0), device)
         return Batch(inputs, torch.from_numpy(examples.targets[rows]).to(device))
 
+    def parts(self, examples: Examples, rows: Array, most: int) -> list[tuple[Array, float]]:
+        """A batch in parts that are no larger than `most` blank rows, each with its share of the loss."""
+        return [(rows, 1.0)]  # BatchNorm, for one, needs the batch whole
+
     def outputs(self, module: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
         return module(inputs)
 

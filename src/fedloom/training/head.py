@@ -46,20 +46,26 @@ def feature_sums(learner: Learner, weights: Weights, examples: Examples, rows: A
             counts += targets.bincount(minlength=len(counts))
             totals.index_add_(0, targets, features := features.double())
             products.addmm_(features.T, features)
-    return FeatureSums(counts, totals, products.float())
+    return FeatureSums(counts, totals, products)
 
 
 def discriminant(sums: FeatureSums) -> tuple[Tensor, Tensor]:
-    """The weight and bias. A class without rows gets no weight, and the prior of half a row."""
+    """The weight and bias. A class without rows gets a made-up mean, towards which its texts can be trained later."""
     counts, rows, width = sums.counts, sums.counts.sum(), len(sums.products)
     centre = sums.totals.sum(0) / rows
     means = torch.where(counts[:, None] > 0, sums.totals / counts.clamp(min=1)[:, None], centre)
-    scatter = sums.products.double() / rows - centre.outer(centre)
+    scatter = sums.products / rows - centre.outer(centre)
     offsets = means - centre
     within = scatter - (offsets.T * counts / rows) @ offsets
     # The fewer rows there are for each feature, the less their covariance can be trusted.
     ridge = max(_LEAST_SHRINKAGE, width / float(rows)) * scatter.diagonal().mean().clamp(min=1e-12)
-    weight = torch.linalg.solve(within + ridge * torch.eye(width), offsets.T).T
+    covariance = within + ridge * torch.eye(width)
+    if (is_unseen := counts == 0).any():
+        noise = torch.randn(
+            int(is_unseen.sum()), width, dtype=torch.float64, generator=torch.Generator().manual_seed(0)
+        )
+        offsets[is_unseen] = noise @ torch.linalg.cholesky(covariance).T * (_WIDEST_MARGIN / width) ** 0.5
+    weight = torch.linalg.solve(covariance, offsets.T).T
     distances = (weight * offsets).sum(1)
     scale = min(1.0, _WIDEST_MARGIN / float(distances[counts > 0].mean().clamp(min=1e-12)))
     # Features that differ little from text to text call for large weights, which the first steps would upset.
@@ -71,8 +77,7 @@ def discriminant(sums: FeatureSums) -> tuple[Tensor, Tensor]:
 def with_fitted_head(weights: Weights, network: Network, sums: FeatureSums) -> Weights:
     names, (weight, bias) = head_names(network.module), discriminant(sums)
     if len(names) == 1:  # no bias, so it goes into the direction in which the features are nearest to constant
-        moments = sums.products.double()
-        moments += 1e-6 * moments.diagonal().mean() * torch.eye(len(moments))
+        moments = sums.products + 1e-6 * sums.products.diagonal().mean() * torch.eye(len(sums.products))
         weight = weight + bias.outer(torch.linalg.solve(moments, sums.totals.sum(0)))
     parameters, start = weights.parameters.clone(), 0
     fitted = dict(zip(names, (weight, bias), strict=False))

@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,6 +25,7 @@ from fedloom.training.optimizer import Optimizer
 from fedloom.training.profile import Profile
 from fedloom.weights import Weights
 
+_STEP_VALUES = 200 << 20  # activations of one pass over texts
 _SCORING_VALUES = 1 << 22  # activations of one scoring batch: few enough to stay in a CPU's cache
 
 
@@ -69,13 +70,32 @@ class Learner:
             shifts = None if lesson.shift is None else list(map(network.split(lesson.shift).__getitem__, named))
             optimizer = Optimizer(recipe.rule, tensors, shifts, stacked=False, gains=gains)
             for step, rows in enumerate(batches if tensors else batches[:1]):
-                with self.autocast(), self.steady_norms(module, len(rows)):
-                    loss = training_loss(self.task, recipe, module, *self.begin_step(lesson, rows))
-                gradients = torch.autograd.grad(loss, tensors, allow_unused=True) if tensors else []
+                loss, gradients = self._gradients(lesson, module, rows, tensors)
                 optimizer.step(gradients, recipe.rate_share(step, len(batches)))
                 del gradients  # or they would stay beside the next step's
-                losses.append(loss.detach().float().reshape(()))
+                losses.append(loss)
         return torch.stack(losses).tolist()
+
+    def _gradients(
+        self, lesson: Lesson, module: nn.Module, rows: Array, tensors: list[Tensor]
+    ) -> tuple[Tensor, Sequence[Tensor | None]]:
+        """The batch's loss and gradients. Long texts go through the model in parts, which bounds the memory."""
+        recipe, losses = lesson.recipe, []
+        most = _STEP_VALUES * (8 if self.device.type == "cuda" else 1) // max(1, self.execution.profile.activations)
+        parts = [(rows, 1.0)] if recipe.step or recipe.loss else self.task.parts(lesson.examples, rows, most)
+        for part, share in parts:
+            with self.autocast(), self.steady_norms(module, len(part)):
+                loss = training_loss(self.task, recipe, module, *self.begin_step(lesson, part))
+            if len(parts) == 1:
+                found = torch.autograd.grad(loss, tensors, allow_unused=True) if tensors else ()
+                return loss.detach().float().reshape(()), found
+            if tensors:
+                (share * loss).backward(inputs=tensors)
+            losses.append(share * loss.detach())
+        gradients = [tensor.grad for tensor in tensors]
+        for tensor in tensors:
+            tensor.grad = None
+        return torch.stack(losses).sum(), gradients
 
     def model(self, weights: Weights) -> nn.Module:
         """The resident module, holding these weights until the next call."""

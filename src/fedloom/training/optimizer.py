@@ -59,7 +59,10 @@ class Optimizer:
         if rule.pull:
             self._state["starts"] = [tensor.detach().clone() for tensor in tensors]
         if shifts is not None:
-            self._state["shifts"] = list(shifts)
+            # Shifts are worked out from changes, in which the gain is counted already.
+            self._state["shifts"] = [
+                own if gain == 1 else own / gain for own, gain in zip(shifts, self._gains, strict=True)
+            ]
         moments = ["first", "second"] if rule.name != "sgd" else ["first"] if rule.momentum else []
         self._state |= {name: [torch.zeros_like(tensor) for tensor in tensors] for name in moments}
 

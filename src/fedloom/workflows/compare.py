@@ -10,10 +10,11 @@ from typing import Any
 
 from fedloom.engine import defaults, stopping
 from fedloom.engine.execute import DatasetCache
+from fedloom.engine.gathering import gather
 from fedloom.engine.parts import Given, choose_parts
 from fedloom.errors import DivergedError, FedloomError
 from fedloom.job.loading import LoadedJob, dotted, load_job, naming_job
-from fedloom.job.schema import Job
+from fedloom.job.schema import TEXT_TASKS, Job
 from fedloom.job.settings import JobError, Part
 from fedloom.launch import launch
 from fedloom.progress import Display
@@ -71,6 +72,10 @@ class _Runner:
         self._parameters = {key: value for key, value in overrides.items() if _is_parameter(key)}
         self._common = {key: value for key, value in overrides.items() if key not in self._parameters}
         job = load_job(source, self._common).job
+        if not (job.algorithm or job.model or job.data.task):  # the rows may be text, which has another default
+            found = gather(choose_parts(load_job(source, self._common), Given()), Given())[0].task
+            self._common |= {"data.task": found} if found in TEXT_TASKS else {}
+            job = load_job(source, self._common).job
         by_hand = any(full_key(job, key) in ("train.lr", "train.optimizer") for key in sweep)
         self._job = job = job.filled(algorithm=Part(name="fedavg") if by_hand else defaults.algorithm(job))
         entries = entries_of(job, names)

@@ -8,7 +8,7 @@ from typing import Any
 from fedloom.data.reading import Options
 from fedloom.data.roles import loosely
 from fedloom.data.sources import HOLDER
-from fedloom.data.table import Table, column_key
+from fedloom.data.table import Lists, Table, column_key
 from fedloom.errors import FedloomError, suggest
 
 
@@ -48,10 +48,15 @@ class OwnNames:
         """If `strict`, a label to be renamed must occur."""
         if not self.labels:
             return table
-        text, similar = table.text(label), {loosely(own): name for own, name in self.labels.items()}
-        for own in (own for own in self.labels if strict and loosely(own) not in map(loosely, text.names)):
-            raise FedloomError(f"--label: {table.name} has no label {own!r}. {suggest(own, text.names, 'labels')}")
-        return table.replacing(label, text.renamed(lambda own: self.labels.get(own, similar.get(loosely(own), own))))
+        similar = {loosely(own): name for own, name in self.labels.items()}
+        tags = table.lists(label) if isinstance(table.column(label), Lists) else None
+        names = sorted({tag for row in tags for tag in row}) if tags else table.text(label).names
+        for own in (own for own in self.labels if strict and loosely(own) not in map(loosely, names)):
+            raise FedloomError(f"--label: {table.name} has no label {own!r}. {suggest(own, names, 'labels')}")
+        rename = {own: self.labels.get(own, similar.get(loosely(own), own)) for own in names}.__getitem__
+        return table.replacing(
+            label, Lists.of(map(rename, row) for row in tags) if tags else table.text(label).renamed(rename)
+        )
 
 
 def parse_pairs(option: str, pairs: list[str] | None) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -89,6 +90,18 @@ class TextTask(Task):
         targets = targets.padded(pieces, IGNORED) if isinstance(targets, Ragged) else targets[pieces]
         inputs = examples.inputs.padded(pieces, self.features.padding)
         return Batch(torch.from_numpy(inputs).to(device), torch.from_numpy(targets).to(device))
+
+    def parts(self, examples: Examples, rows: Array, most: int) -> list[tuple[Array, float]]:
+        tokens = len(rows) * examples.lengths(rows).max()
+        count = min(len(rows), math.ceil(tokens / max(1, most * min(_TRIAL_TOKENS, self.features.max_length))))
+        if count == 1:
+            return [(rows, 1.0)]
+        parts, targets = np.array_split(rows, count), examples.targets
+        sizes = [
+            sum((targets[piece] != IGNORED).sum() for piece in part) if isinstance(targets, Ragged) else len(part)
+            for part in parts
+        ]
+        return [(part, size / max(1, sum(sizes))) for part, size in zip(parts, sizes, strict=True)]
 
     def outcomes(self, module: nn.Module, examples: Examples, rows: Array, size: int, channels_last: bool) -> Batch:
         return Batch(torch.tensor(self.tallies(module, examples, rows), dtype=torch.float64), torch.zeros(len(rows)))

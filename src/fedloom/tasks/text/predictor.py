@@ -1,5 +1,7 @@
 """A trained text model together with its tokenizer or vocabulary."""
 
+import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,21 +12,23 @@ from fedloom.data.memory import inputs_from_memory
 from fedloom.data.table import Array, Table
 from fedloom.errors import FedloomError
 from fedloom.tasks.examples import Batch, Examples
-from fedloom.tasks.predictor import Predictor, is_path
+from fedloom.tasks.predictor import Predictor
 from fedloom.tasks.text.base import Tallied, TextTask, note_cut_short
 
 _ROWS_AT_ONCE = 4096
 
 
 class TextPredictor(Predictor):
-    """Takes a path, a data frame, or a list of texts."""
+    """Takes a `pathlib.Path`, a data frame, or a list of texts."""
 
     task: TextTask
 
     def read(self, rows: Any) -> Table:
-        """A string is a text unless it names a file."""
-        if is_path(rows, must_exist=True):
-            return super().read(rows)
+        """A string is always a text, so that no text can make the model read a file."""
+        if isinstance(rows[0] if isinstance(rows, list) and rows else rows, os.PathLike):
+            return self.read_files(rows)
+        if isinstance(rows, str) and os.path.isfile(rows):  # noqa: PTH113
+            raise FedloomError(f"{rows!r} could be a file or a text. Pass pathlib.Path(...), or a list of texts.")
         columns = self.task.features.columns
         if len(columns) > 1 and not hasattr(rows, "columns"):
             raise FedloomError(f"The model reads the columns {', '.join(columns)}. Pass a data frame or a file.")
@@ -57,7 +61,7 @@ class TextPredictor(Predictor):
     def _outcomes(self, examples: Examples) -> Batch:
         return self.task.outcomes(self.network, examples, np.arange(len(examples)), 0, False)
 
-    def _encoded(self, table: Table) -> Any:
+    def _encoded(self, table: Table) -> Iterator[Examples]:
         cut = 0
         for start in range(0, len(table), _ROWS_AT_ONCE):
             examples = self.task.encode(table.take(slice(start, start + _ROWS_AT_ONCE)), labelled=False)

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from fedloom.data.roles import loosely
 from fedloom.data.table import Array, Table
 from fedloom.tasks.examples import Batch, Examples, Ragged
 from fedloom.tasks.targets import Sums, class_details
@@ -83,7 +84,12 @@ class Tagging(TextTask):
 
     def encode(self, table: Table, labelled: bool = True) -> Examples:
         features, sentences = self.features, table.lists(self.features.columns[0])
-        tags = table.lists(self.target.column) if labelled else [("",) * len(words) for words in sentences]
+        tags: Sequence[Sequence[str]] = (
+            table.lists(self.target.column) if labelled else [("",) * len(words) for words in sentences]
+        )
+        # As with classes, another spelling of a tag is that tag.
+        known, similar = set(self.target.names), {loosely(name): name for name in self.target.names}
+        tags = [[tag if tag in known else similar.get(loosely(tag), tag) for tag in own] for own in tags]
         distinct = list(dict.fromkeys(chain.from_iterable(sentences)))
         ids = dict(zip(distinct, features.ids_of_words(distinct), strict=True))
         numbers, frame = {name: number for number, name in enumerate(self.target.names)}, features.frame(1)
