@@ -26,7 +26,7 @@ def text_speed(options: argparse.Namespace) -> None:
             frame[["text", "label"]].sample(_CLIENTS * _ROWS, random_state=0).to_csv(f"{scratch}/rows.csv", index=False)
             (job := Path(scratch, "job.toml")).write_text('[data]\ntrain = "rows.csv"\ntest_fraction = 0.0\n')
             settings = {"model": f"hf:{DISTILBERT}", "data.max_length": length, "algorithm": "fedopt", "rounds": 3}
-            settings |= {"clients.count": _CLIENTS, "train.batch_size": _BATCH}
+            settings |= {"clients.count": _CLIENTS, "train.batch_size": _BATCH, "train.epochs": 1}
             ours = _CLIENTS * _ROWS / run_job(job, settings).round_seconds
             arguments = Path(__file__).with_name("fednlp_way.py"), f"{scratch}/rows.csv", DISTILBERT, length, _CLIENTS
             done = subprocess.run([sys.executable, *map(str, (*arguments, _BATCH))], capture_output=True, check=True)

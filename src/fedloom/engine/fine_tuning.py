@@ -64,9 +64,7 @@ def training(job: Job, task: Task, method: Algorithm, rows: int, module: nn.Modu
     assert train.batch_size
     epoch = math.ceil(share / train.batch_size)
     if not (train.epochs or train.steps):
-        # Adam starts afresh in each round, and so does better in a few long ones.
-        epochs = min(3, math.ceil(100 / epoch)) if cohort == clients else 1
-        train = train.filled(epochs=epochs) if epoch <= _MOST_STEPS else train.filled(steps=_MOST_STEPS)
+        train = train.filled(epochs=1) if epoch <= _MOST_STEPS else train.filled(steps=_MOST_STEPS)
     steps = train.steps or (train.epochs or 1) * epoch
     passes, least_steps = (
         (20, 800) if not isinstance(module, Adapter) else (12, 400) if _width(module) < 400 else (4, 200)
