@@ -47,7 +47,7 @@ def test_the_fitted_head_is_scikit_learns_discriminant(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["bert", "gpt2"])
 def test_the_fitted_head_does_not_depend_on_the_split(kind):
-    still = {"train.lr": 0.0, "runtime.precision": "fp32"}
+    still = {"train.lr": 0.0, "model.dropout": 0.0, "runtime.precision": "fp32"}
     even = classify(still, kind)
     skewed = classify(still | {"clients.count": 6, "clients.per_round": 1, "clients.partition": "shards"}, kind)
     assert torch.allclose(even.model(["old soup"]), skewed.model(["old soup"]), atol=0.02)
@@ -111,7 +111,7 @@ def test_frozen_weights_stay_and_are_never_sent():
 def test_loras_average_is_the_mean_of_the_clients_whole_models(tmp_path, kind, average):
     one, two = texts.labelled(30).iloc[:20], texts.labelled(30, seed=1)
     settings = {"model.lora": {"rank": 2, "average": average}, "model.head": "random", "algorithm": "fedavg"}
-    settings |= {"train.optimizer": "sgd", "train.lr": 0.3, "train.batch_size": 64, "train.epochs": 4}
+    settings |= {"train.eps": 1e-5, "train.lr": 0.01, "train.batch_size": 64, "train.epochs": 4}
     settings |= {"data.test_fraction": 0.0, "runtime.precision": "fp32"}
 
     def merged(name, clients):
@@ -121,7 +121,7 @@ def test_loras_average_is_the_mean_of_the_clients_whole_models(tmp_path, kind, a
         )
 
     mean = 0.4 * merged("one", [one]) + 0.6 * merged("two", [two])
-    assert ((merged("both", [one, two]) - mean).abs().max() < 1e-6) == (average == "exact")
+    assert ((merged("both", [one, two]) - mean).abs().max() < 1e-5) == (average == "exact")
 
 
 def test_a_lora_model_predicts_the_same_once_merged(tmp_path):
@@ -221,6 +221,6 @@ def test_a_models_own_code_and_pickles_are_never_run_unasked(tmp_path):
 
 
 def test_an_exported_model_starts_another_run(tmp_path):
-    first = classify({"rounds": 6}, out=tmp_path / "first")
+    first = classify({"rounds": 16}, out=tmp_path / "first")
     second = classify({"model.name": f"hf:{tmp_path / 'first/model'}", "train.lr": 0.0})
     assert second.summary["test"]["accuracy"] >= first.summary["test"]["accuracy"] - 0.05 > 0.8

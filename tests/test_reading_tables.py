@@ -267,8 +267,9 @@ def test_json_with_nested_objects_and_vectors(tmp_path):
 
 
 def test_a_hugging_face_data_set(tmp_path, clean, monkeypatch):
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    # Not through the environment, which the hub's client reads once for the whole process.
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
     (tmp_path / "ward").mkdir()
     FRAME.to_parquet(tmp_path / "ward" / "train.parquet")
     patients(30, seed=1).to_parquet(tmp_path / "ward" / "test.parquet")

@@ -15,7 +15,8 @@ from fedloom.data.answers import gold_answers
 from fedloom.data.memory import inputs_from_memory
 from fedloom.data.reading import Options
 from fedloom.data.roles import UnknownLabel, assign_roles, split_by_label
-from fedloom.data.sources import HOLDER, load_files, load_objects
+from fedloom.data.sources import load_files, load_objects
+from fedloom.data.table import HOLDER
 from fedloom.data.writing import write_parquet
 from fedloom.job.schema import Data
 

@@ -106,6 +106,5 @@ def test_batches_by_length_hold_each_piece_once_and_pad_no_more(lengths, size, b
     groups = examples.regrouped(batches, np.random.default_rng(0))
     assert sorted(np.concatenate(groups)) == list(range(len(lengths))) and len(groups) <= len(batches)
     assert all((inputs.padded(group, 0) == 7).sum(1).tolist() == [lengths[i] for i in group] for group in groups)
-    if len(batches) <= 32:
-        spans = sorted((min(own := inputs.lengths(group)), max(own)) for group in groups)
-        assert all(low[1] <= high[0] for low, high in itertools.pairwise(spans))
+    spans = sorted((min(own := inputs.lengths(group)), max(own)) for group in groups)
+    assert all(low[1] <= high[0] for low, high in itertools.pairwise(spans))

@@ -22,7 +22,7 @@ def test_a_task_with_several_labels_for_each_text(tmp_path, model, monkeypatch):
     (one + " " + two).to_csv(tmp_path / "rows.csv", index=False)
     job = {"data.task": "text-classification", "data.own_task": f"{ROOT}/examples/many_labels.py:ManyLabels"}
     job |= {"data.train": tmp_path / "rows.csv", "model": texts.model(model) if model == "bert" else model}
-    result = run(job | {"rounds": 10, "train.lr": 5e-3}, out=tmp_path / "run")
+    result = run(job | {"rounds": 10, "train.lr": 5e-3, "train.epochs": 3}, out=tmp_path / "run")
     assert list(result.summary["test"]) == ["all_right", "loss"] and result.summary["test"]["all_right"] > 0.85
     assert list(fedloom.load(tmp_path / "run").predict(["we saw soup and the moon today"])) == ["food sky"]
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another account"))

@@ -15,13 +15,14 @@ from support import run, sha
 import fedloom
 from fedloom.errors import FedloomError
 from fedloom.workflows.init import write_job
+from fedloom.workflows.partition import write_partition
 from fedloom.workflows.predictions import write_predictions
 
 ODD = ["", "   ", "\u200e", "soup " * 3000, "東京の天気 🙂", "مرحبا", "[SEP] [PAD]", "=1+1", "x" * 5000]
 
 
 def trained(folder, task, data, model, **settings):
-    job = {"data.task": task, "data.train": data, "model": model, "rounds": 6, "clients.count": 2}
+    job = {"data.task": task, "data.train": data, "model": model, "rounds": 6, "clients.count": 2, "train.epochs": 3}
     return run(job | {key.replace("__", "."): value for key, value in settings.items()}, out=folder / "run")
 
 
@@ -117,6 +118,21 @@ def test_tagging_gives_each_word_a_tag_however_long_or_odd(tmp_path, kind):
         assert list(result.predict([words])) == [wanted]
 
 
+def test_a_tagger_is_not_stopped_while_it_finds_nothing_but_its_loss_falls(tmp_path):
+    train = texts.write_conll(tmp_path / "a.conll", texts.tagged())
+    result = trained(
+        tmp_path, "sequence-tagging", train, "lstm", stop__patience=2, train__epochs=1, train__lr=3e-4, rounds=8
+    )
+    assert [line["validation"]["f1"] for line in result.history[1:4]] == [0, 0, 0] and len(result.history) == 8
+
+
+def test_a_partition_of_texts_keeps_the_default_for_text(tmp_path):
+    texts.write_conll(tmp_path / "a.conll", texts.tagged())
+    (tmp_path / "job.toml").write_text('[data]\ntrain = "a.conll"\n')
+    write_partition(tmp_path / "job.toml", {}, tmp_path / "parts")
+    assert '"fedavg"' in (tmp_path / "parts/job.toml").read_text()
+
+
 def test_parts_of_speech_are_scored_by_word(tmp_path):
     sentences = [[(word, "NOUN" if tag != "O" else "X") for word, tag in own] for own in texts.tagged()]
     result = trained(tmp_path, "sequence-tagging", texts.write_conll(tmp_path / "a.conll", sentences), "lstm", rounds=3)
@@ -135,6 +151,7 @@ def test_answers_are_found_in_any_window_and_withheld_where_there_is_none(tmp_pa
     assert rows[0]["prediction"] == "" and rows[1]["id"] == "q1" and max(row["start"] for row in rows) > 150
     for row, paragraph in zip(rows, paragraphs, strict=True):
         assert paragraph["context"][row["start"] :].startswith(row["prediction"])
+    assert list(result.predict([{"question": "where", "context": "we saw Rome today"}])) == ["Rome"]
     network, tokenizer = texts.plainly(tmp_path / "run", "QuestionAnswering")
     encoded = tokenizer("where", "we saw Lima today", return_tensors="pt")
     assert tokenizer.decode(encoded["input_ids"][0, network(**encoded).start_logits.argmax()]) == "lima"

@@ -7,8 +7,7 @@ import numpy as np
 
 from fedloom.data.labels import without_zero_fraction
 from fedloom.data.reading import LABEL, LABEL_NAMES, PEOPLE, PLACES, is_id_name
-from fedloom.data.sources import HOLDER
-from fedloom.data.table import Lists, Pictures, Table, Text, Unusable, column_key, natural_order
+from fedloom.data.table import HOLDER, Lists, Pictures, Table, Text, Unusable, column_key, natural_order
 from fedloom.data.text_roles import TextColumns
 from fedloom.errors import suggest
 from fedloom.job.schema import TEXT_TASKS, Data, TaskName

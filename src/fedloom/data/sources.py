@@ -14,9 +14,7 @@ from fedloom.data.joining import concatenate
 from fedloom.data.memory import from_memory, table_digest
 from fedloom.data.preparing import prepared
 from fedloom.data.reading import Options
-from fedloom.data.table import Pictures, Table, Text
-
-HOLDER = "(holder)"  # a column that names each row's file or folder, where there are several
+from fedloom.data.table import HOLDER, Pictures, Table, Text
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,7 @@ import numpy as np
 
 from fedloom.data.fednlp import EXAMPLE, opened, read_members
 from fedloom.data.partitions import Stored
-from fedloom.data.sources import HOLDER
-from fedloom.data.table import Table, Text, natural_order
+from fedloom.data.table import HOLDER, Table, Text, natural_order
 from fedloom.errors import FedloomError, listed
 from fedloom.job.settings import JobError
 

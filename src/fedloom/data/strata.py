@@ -4,8 +4,7 @@ import numpy as np
 
 from fedloom.data import splits
 from fedloom.data.conll import SPAN_TAG
-from fedloom.data.sources import HOLDER
-from fedloom.data.table import Array, Table, Text, natural_order
+from fedloom.data.table import HOLDER, Array, Table, Text, natural_order
 from fedloom.job.schema import Data
 
 # FedNLP leaves these OntoNotes types out, since they would make nearly every sentence a kind of its own.

@@ -19,6 +19,7 @@ from fedloom.errors import FedloomError, suggest
 
 Array = NDArray[Any]
 Rows = Array | slice
+HOLDER = "(holder)"  # a column that names each row's file or folder, where there are several
 _DAY = 86_400
 
 
@@ -230,7 +231,8 @@ class Table:
 
     def column(self, name: str) -> Column:
         if (found := self.find(name)) is None:
-            raise FedloomError(f"{self.name} has no column {name!r}. {suggest(name, self.columns, 'columns')}")
+            known = [own for own in self.columns if own != HOLDER]
+            raise FedloomError(f"{self.name} has no column {name!r}. {suggest(name, known, 'columns')}")
         return self.columns[found]
 
     def error_at(self, row: int, problem: str) -> FedloomError:

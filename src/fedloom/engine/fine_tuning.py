@@ -21,6 +21,8 @@ _LEAST_SGD_RATE = 0.02  # Adam would diverge at such a rate, so whoever sets it 
 _MOST_STEPS = 256  # of a client in a round
 _FEW_ROWS = 5000
 _MOST_ROUNDS = 300
+# Below a clipped gradient's usual entry. With Adam's own, a client that has learnt its rows would take full steps.
+_EPSILON = 2e-5
 _DEEP = 6  # blocks
 _MOST_GAIN = 50
 _FEDNLP_BATCHES = {"text-classification": 32, "sequence-tagging": 16, "question-answering": 16, "seq2seq": 4}
@@ -76,7 +78,7 @@ def training(job: Job, task: Task, method: Algorithm, rows: int, module: nn.Modu
     train = train.filled(
         lr=float(f"{_rate(job, train, method, module):.2g}"),
         embedding_gain=_embedding_gain(task, module),
-        eps=None if train.optimizer == "sgd" else _epsilon(module),
+        eps=_EPSILON if train.optimizer != "sgd" and isinstance(module, Adapter) and not module.has_lora else None,
         momentum=0.9 * train.nesterov,
         weight_decay=0.0,
         clip_gradient=1.0,
@@ -130,15 +132,3 @@ def _embedding_gain(task: Task, module: nn.Module) -> float:
         return 2.0
     length = min(task.features.mean_length, task.features.max_length)
     return float(max(2, min(_MOST_GAIN, length // 5))) if task.name == "text-classification" else 1.0
-
-
-def _epsilon(module: nn.Module) -> float:
-    """A tenth of a clipped gradient's usual entry.
-
-    Adam would otherwise give a client that has nothing left to learn, as one with a single class soon has, steps as
-    long as any other's.
-    """
-    if not isinstance(module, Adapter) or module.has_lora:
-        return 1e-8
-    dense = module.plain.num_parameters(exclude_embeddings=True)
-    return float(f"{0.1 / math.sqrt(dense):.1g}")

@@ -4,8 +4,7 @@ import numpy as np
 
 from fedloom import seeds
 from fedloom.data import splits
-from fedloom.data.sources import HOLDER
-from fedloom.data.table import Array, Table
+from fedloom.data.table import HOLDER, Array, Table
 from fedloom.data.values import text_of
 from fedloom.job.schema import Data
 from fedloom.job.settings import JobError

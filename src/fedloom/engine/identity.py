@@ -9,12 +9,14 @@ from typing import Any
 
 from fedloom import plugins
 from fedloom.engine.assembly import Plan
+from fedloom.errors import listed
 from fedloom.job.loading import CODE_KEYS, DATA_KEYS, FILE_KEYS, dotted
 from fedloom.job.schema import Deploy, Runtime
 from fedloom.models import hub
 from fedloom.runs.export import tensors_digest
 
 _BUILT = "the model's layers or starting weights"
+_ROOT_CAUSES = ("data.", "clients.", "model.name", "model.lora", "train.recipe")
 # These change how long a run goes on, or where it runs, but not what a round computes.
 _FREE_KEYS = {
     *DATA_KEYS,
@@ -59,11 +61,13 @@ def difference(stored: dict[str, Any], current: dict[str, Any], job: dict[str, A
         source = named.get(key) or named.get(f"{key}.name") or ""
         names = ", ".join(source) if isinstance(source, list) else source
         return f"{key}{f' ({names})' if names else ''} has changed since the checkpoint"
-    # The algorithm last, since its default follows from other keys.
-    for key in sorted(stored["settings"] | current["settings"], key=lambda key: key.startswith("algorithm.")):
-        old, new = stored["settings"].get(key), current["settings"].get(key)
-        if old != new:
-            return f"it holds another job: {key} was {_shown(old)} and is now {_shown(new)}"
+    # One change may move several defaults, so the keys that others follow come first.
+    old, new = stored["settings"], current["settings"]
+    keys = sorted(old | new, key=lambda key: (key.startswith("algorithm."), not key.startswith(_ROOT_CAUSES)))
+    if changes := [
+        f"{k} was {_shown(old.get(k))} and is now {_shown(new.get(k))}" for k in keys if old.get(k) != new.get(k)
+    ]:
+        return f"it holds another job: {listed(changes, 4)}"
     return next(
         (f"{key} changed since the checkpoint" for key in before | now if before.get(key) != now.get(key)), None
     )

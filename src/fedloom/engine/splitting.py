@@ -24,9 +24,9 @@ from fedloom.data.partitions import (
     Stored,
 )
 from fedloom.data.reading import Options, is_id_name
-from fedloom.data.sources import HOLDER, Loaded
+from fedloom.data.sources import Loaded
 from fedloom.data.strata import stand_in_classes
-from fedloom.data.table import Array, Table, natural_order
+from fedloom.data.table import HOLDER, Array, Table, natural_order
 from fedloom.engine import defaults
 from fedloom.engine.gathering import gather, key_of
 from fedloom.engine.holding_out import hold_out, people_of

@@ -38,7 +38,8 @@ def improved(stop: Stop, best: Best | None, round: int, weights: Weights, metric
         -best.validation["loss"],
     ):
         return None
-    if best is None or value > best.gain_merit + stop.min_delta:
+    # A tagger's F1 stays at 0 for the first rounds, while its loss falls.
+    if best is None or value > best.gain_merit + stop.min_delta or (value == 0 and stop.metric not in LOWER_IS_BETTER):
         return Best(round, weights, metrics, None, round, value)
     return Best(round, weights, metrics, None, best.gain_round, best.gain_merit)
 

@@ -161,7 +161,8 @@ def _anchor_paths(values: dict[str, Any], folders: list[Path]) -> None:
     for key in ("model.name", "clients.partition.model"):
         if isinstance(name := lookup(values, key), str) and name.startswith("hf:"):
             path = anchored(name[3:])
-            assign(values, key, f"hf:{path}" if Path(path).is_dir() or name[3:].startswith((".", "~")) else name)
+            is_folder = Path(path).is_dir() or name[3:].startswith((".", "~")) or name.count("/") > 1
+            assign(values, key, f"hf:{path}" if is_folder else name)
     for key in CODE_KEYS:
         if isinstance(reference := lookup(values, key), str) and plugins.is_reference(reference):
             file, _, name = reference.rpartition(":")

@@ -71,7 +71,9 @@ def _explained(name: str, problem: str) -> str:
             f"Cannot download {name}: there is no network, and no copy in the cache. "
             'Fetch it elsewhere with "hf download", and name its folder as hf:FOLDER.'
         )
-    return f"Cannot open {name}. Check the name, and log in with HF_TOKEN if it is private. ({problem[:300]})"
+    if Path(name.removeprefix(PREFIX)).is_absolute():
+        return f"{name} is not a model that transformers can read. ({problem[:300]})"
+    return f"Cannot open {name}. Check the name or folder, and set HF_TOKEN if it is private. ({problem[:300]})"
 
 
 def image_settings(name: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Chooses which of a pretrained model's weights train: frozen layers and LoRA."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -48,7 +49,8 @@ class Lora(Settings):
             target_modules=chosen,
             fan_in_fan_out=any(type(layers[name]).__name__ == "Conv1D" for name in chosen),
         )
-        wrapped = peft.get_peft_model(model, config)
+        with warnings.catch_warnings(action="ignore"):  # of tied embeddings, which are never targets here
+            wrapped = peft.get_peft_model(model, config)
         for tensor in kept:
             tensor.requires_grad_()
         for name, tensor in wrapped.named_parameters():

@@ -11,8 +11,6 @@ from torch import Tensor
 from fedloom.data.table import Array
 from fedloom.messages import Record
 
-_POOL = 32  # batches whose texts are sorted together
-
 
 class Batch(NamedTuple):
     inputs: Tensor
@@ -80,9 +78,6 @@ class Examples(Record):
 
         Where each token is a target, batches get equal tokens, not equal rows: else short texts would count for more.
         """
-        if len(batches) > _POOL:
-            pools = (batches[start : start + _POOL] for start in range(0, len(batches), _POOL))
-            return [batch for pool in pools for batch in self.regrouped(pool, rng)]
         pieces, is_by_token = np.concatenate(batches), isinstance(self.targets, Ragged)
         weights = self.targets.lengths(pieces) if is_by_token else np.ones(len(pieces))
         order = np.argsort(self.lengths(pieces) + weights, kind="stable")

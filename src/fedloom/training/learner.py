@@ -1,6 +1,7 @@
 """One model on one device: trains it for one client at a time, and scores it."""
 
 import contextlib
+import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from fedloom.training.optimizer import Optimizer
 from fedloom.training.profile import Profile
 from fedloom.weights import Weights
 
+_POOL = 32  # batches whose texts are sorted by length together
 _STEP_VALUES = 200 << 20  # activations of one pass over texts
 _SCORING_VALUES = 1 << 22  # activations of one scoring batch: few enough to stay in a CPU's cache
 
@@ -104,9 +106,17 @@ class Learner:
         return self.network.module.train()
 
     def schedule(self, lesson: Lesson) -> list[Array]:
-        examples = lesson.examples
-        batches = lesson.recipe.batches(examples.pieces(lesson.rows), lesson.rng, no_single_rows=self._has_batch_norm)
-        return examples.regrouped(batches, lesson.rng) if lesson.recipe.by_length else batches
+        examples, recipe = lesson.examples, lesson.recipe
+        batches = recipe.batches(
+            pieces := examples.pieces(lesson.rows), lesson.rng, no_single_rows=self._has_batch_norm
+        )
+        if not recipe.by_length:
+            return batches
+        # Within one pass, or a batch would hold the same text several times.
+        size = math.ceil(len(pieces) / recipe.batch_size)
+        passes = (batches[start : start + size] for start in range(0, len(batches), size))
+        pools = (own[start : start + _POOL] for own in passes for start in range(0, len(own), _POOL))
+        return [batch for pool in pools for batch in examples.regrouped(pool, lesson.rng)]
 
     def begin_step(self, lesson: Lesson, rows: Array) -> Batch:
         """The step's batch. Whatever is drawn at random from here on comes from this lesson's stream."""

@@ -12,8 +12,8 @@ import tomli_w
 from fedloom.data import roles
 from fedloom.data.files import split_named
 from fedloom.data.reading import Options
-from fedloom.data.sources import HOLDER, load_files
-from fedloom.data.table import Table
+from fedloom.data.sources import load_files
+from fedloom.data.table import HOLDER, Table
 from fedloom.engine import defaults
 from fedloom.engine.dataset import Dataset, encode
 from fedloom.engine.gathering import text_columns

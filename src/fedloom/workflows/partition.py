@@ -13,7 +13,7 @@ from fedloom.data.joining import concatenate
 from fedloom.data.table import Array, Table
 from fedloom.data.writing import write_parquet
 from fedloom.engine.dataset import encode
-from fedloom.engine.parts import Given, choose_parts
+from fedloom.engine.parts import Given, choose_parts, for_task
 from fedloom.engine.splitting import Division, divide
 from fedloom.errors import FedloomError
 from fedloom.job.loading import load_job, naming_job
@@ -38,8 +38,9 @@ def write_partition(job_file: Path, overrides: Mapping[str, Any], out: Path) -> 
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise FedloomError(f"{out} is not empty. Choose a new folder, so that no old client's file is mixed in.")
     with naming_job(job_file):
-        parts = choose_parts(load_job(job_file, overrides), Given())
+        parts = choose_parts(loaded := load_job(job_file, overrides), Given())
         division, tables = divide(parts, Given())
+        parts = for_task(loaded, parts, division.data.task)
         division = encode(parts, division, tables).division  # finds bad rows now, not when the files are used
     with writing(out):
         out.absolute().parent.mkdir(parents=True, exist_ok=True)

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedloom.data.reading import is_id_name
-from fedloom.data.sources import HOLDER
-from fedloom.data.table import Array, Column, Lists, Pictures, Source, Table, Text
+from fedloom.data.table import HOLDER, Array, Column, Lists, Pictures, Source, Table, Text
 from fedloom.data.writing import write_csv, write_parquet
 from fedloom.errors import FedloomError
 from fedloom.runs.folder import as_json

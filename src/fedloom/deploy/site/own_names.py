@@ -7,8 +7,7 @@ from typing import Any
 
 from fedloom.data.reading import Options
 from fedloom.data.roles import loosely
-from fedloom.data.sources import HOLDER
-from fedloom.data.table import Lists, Table, column_key
+from fedloom.data.table import HOLDER, Lists, Table, column_key
 from fedloom.errors import FedloomError, suggest
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from fedloom.data import roles
 from fedloom.data.reading import Options
-from fedloom.data.sources import HOLDER, Loaded, load_files
-from fedloom.data.table import Table, column_key
+from fedloom.data.sources import Loaded, load_files
+from fedloom.data.table import HOLDER, Table, column_key
 from fedloom.deploy.site.own_names import OwnNames
 from fedloom.engine.dataset import layout_of, with_layout
 from fedloom.engine.gathering import columns_of_names, text_columns

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, ClassVar
 
 import torch
@@ -58,11 +59,13 @@ class NextWord(TextTask):
     def predictions(self, module: nn.Module, examples: Examples, rows: Array) -> dict[str, list[Any]]:
         def offer(module: nn.Module, batch: Batch) -> list[list[int]]:
             last = (batch.targets != IGNORED).sum(1) - 1
-            return self._offers(module(batch.inputs)[torch.arange(len(last)), last]).tolist()
+            return self._offers(module(batch.inputs)[torch.arange(len(last)), last], 10 * _OFFERS).tolist()
 
-        offers = [own for (own,) in self.by_row(module, examples, rows, offer, _TOKENS)]
+        found = self.by_row(module, examples, rows, offer, _TOKENS)
+        texts = ((self.features.text([token]) for token in own) for (own,) in found)
+        offers = [[*islice(filter(None, own), _OFFERS), *[""] * _OFFERS] for own in texts]  # white space is no word
         names = ["prediction", *(f"prediction_{rank + 1}" for rank in range(1, _OFFERS))]
-        return {name: [self.features.text(own[rank:][:1]) for own in offers] for rank, name in enumerate(names)}
+        return {name: [own[rank] for own in offers] for rank, name in enumerate(names)}
 
     def _tally(self, module: nn.Module, batch: Batch) -> Tensor:
         """A keyboard offers no special token, so an unknown word is a miss, and the text's end is no word."""
@@ -74,6 +77,6 @@ class NextWord(TextTask):
         counts = losses, is_token, is_right, is_token & (targets != end[0]), hits[..., 0], hits.any(2)
         return torch.stack([own.double().sum(1) for own in counts], 1).cpu()
 
-    def _offers(self, outputs: Tensor) -> Tensor:
+    def _offers(self, outputs: Tensor, count: int = _OFFERS) -> Tensor:
         outputs[..., self.features.special] = -torch.inf
-        return outputs[..., : self.features.shape[0]].topk(_OFFERS).indices
+        return outputs[..., : self.features.shape[0]].topk(min(count, self.features.shape[0])).indices

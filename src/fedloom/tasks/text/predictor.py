@@ -30,8 +30,9 @@ class TextPredictor(Predictor):
         if isinstance(rows, str) and os.path.isfile(rows):  # noqa: PTH113
             raise FedloomError(f"{rows!r} could be a file or a text. Pass pathlib.Path(...), or a list of texts.")
         columns = self.task.features.columns
-        if len(columns) > 1 and not hasattr(rows, "columns"):
-            raise FedloomError(f"The model reads the columns {', '.join(columns)}. Pass a data frame or a file.")
+        has_names = hasattr(rows, "columns") or (isinstance(rows, list) and all(isinstance(row, dict) for row in rows))
+        if len(columns) > 1 and not has_names:
+            raise FedloomError(f"The model reads the columns {', '.join(columns)}. Pass dicts, a data frame or a file.")
         return inputs_from_memory(rows, columns[0], self._options)
 
     def outputs(self, table: Table) -> Tensor:
