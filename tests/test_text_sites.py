@@ -1,6 +1,7 @@
 """Text between sites, under secure aggregation."""
 
 import shutil
+from functools import partial
 
 import pytest
 import texts
@@ -9,7 +10,9 @@ from federation import THREE, Federation
 from support import flat, run
 
 import fedloom
-from fedloom.deploy.terms import at_site, shared_part
+from fedloom.deploy.protocol import Setup
+from fedloom.deploy.site.work import Work
+from fedloom.deploy.terms import Terms, at_site, shared_part
 from fedloom.engine.parts import Given
 from fedloom.errors import FedloomError
 from fedloom.job.loading import load_job
@@ -85,6 +88,13 @@ def test_a_rehearsal_gives_the_simulations_model(tmp_path, task):
 def test_the_server_can_make_a_site_open_no_file_and_run_no_code(model, message):
     with pytest.raises(FedloomError, match=message):
         at_site({"model": model}, {}, [], {}, Given())
+
+
+def test_a_job_that_names_no_model_lets_the_server_choose_only_a_default(tmp_path):
+    localise = partial(at_site, code={}, files=[], own={}, given=Given())
+    work = Work(Terms({}, {}), None, localise, Given(), tmp_path)
+    with pytest.raises(FedloomError, match="a pretrained model that the accepted job does not name"):
+        work.take(Setup({"model": {"name": "hf:someone/anything"}}, {}, ""))
 
 
 def test_sites_are_told_no_path():

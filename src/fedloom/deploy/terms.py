@@ -97,7 +97,7 @@ def _check_pretrained(model: Mapping[str, Any], own: Mapping[str, Any]) -> None:
         raise FedloomError("The server's job names a file (model.vectors), which it must not. Tell the organiser.")
     if copy is not None and not (hub.is_pretrained(name) and hub.is_pretrained(str(copy))):
         raise JobError("--set model.name: a site may only name its own copy of the job's hf: model, as hf:FOLDER.")
-    if hub.is_pretrained(name) and copy is None and not _HUB_NAME.fullmatch(name):
+    if hub.is_pretrained(name) and copy is None and (not _HUB_NAME.fullmatch(name) or Path(name[3:]).exists()):
         raise FedloomError(
             f"The job starts from a model in the organiser's folder {name!r}. "
             "Get a copy, and name it with --set model.name=hf:FOLDER."

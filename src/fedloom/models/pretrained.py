@@ -25,6 +25,8 @@ _HEADS = {
     "language-modeling": ("CausalLM", "distilbert/distilgpt2"),
     "image-classification": ("ImageClassification", "microsoft/resnet-50"),
 }
+_MULTILINGUAL = "google-bert/bert-base-multilingual-cased"
+DEFAULT_NAMES = {hub.PREFIX + name for name in (_MULTILINGUAL, *(name for _, name in _HEADS.values()))}
 _DROPOUT = re.compile(r"dropout(_prob|_rate)?$|pdrop$")
 
 
@@ -129,7 +131,7 @@ def default_name(task: str, is_foreign: bool) -> str:
         return "lstm"
     if is_foreign and task == "seq2seq":
         raise JobError("the texts are not English, which the default model needs. Set model.name to an hf: model.")
-    return hub.PREFIX + ("google-bert/bert-base-multilingual-cased" if is_foreign else _HEADS[task][1])
+    return hub.PREFIX + (_MULTILINGUAL if is_foreign else _HEADS[task][1])
 
 
 def _is_outside(model: nn.Module, parameter: str) -> bool:

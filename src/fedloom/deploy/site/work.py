@@ -24,8 +24,10 @@ from fedloom.engine.identity import lasting_settings
 from fedloom.engine.parts import Given, choose_parts
 from fedloom.engine.splitting import Division
 from fedloom.errors import FedloomError
-from fedloom.job.loading import LoadedJob
+from fedloom.job.loading import LoadedJob, lookup
 from fedloom.job.schema import Clients
+from fedloom.models import hub
+from fedloom.models.pretrained import DEFAULT_NAMES
 from fedloom.runs.export import tensors_digest
 from fedloom.runtimes.calls import NOT_FINITE
 from fedloom.runtimes.client_state import ClientStates
@@ -115,6 +117,13 @@ class Work:
             if filled.get(key) != value and (key, value) != ("model.name", "auto"):
                 raise Overreach(f"another {key} than was accepted")
         loaded = self.localise(briefing.job)
+        chosen = loaded.job.model.name if loaded.job.model else ""
+        if (
+            hub.is_pretrained(chosen)
+            and lookup(self.terms.job, "model.name") in (None, "auto")
+            and chosen not in DEFAULT_NAMES
+        ):
+            raise Overreach("a pretrained model that the accepted job does not name")
         task = restore_task(briefing.task, loaded.job.model, loaded.job.data.own_task)
         if self._layout is None or not task.columns <= {f.name for f in (*self._layout.inputs, self._layout.label)}:
             raise Overreach("other columns than were accepted")
