@@ -12,9 +12,10 @@ from support import patients, read
 
 from fedloom import FedloomError
 from fedloom.data.answers import gold_answers
+from fedloom.data.labels import split_by_label
 from fedloom.data.memory import inputs_from_memory
 from fedloom.data.reading import Options
-from fedloom.data.roles import UnknownLabel, assign_roles, split_by_label
+from fedloom.data.roles import UnknownLabel, assign_roles
 from fedloom.data.sources import load_files, load_objects
 from fedloom.data.table import HOLDER
 from fedloom.data.writing import write_parquet

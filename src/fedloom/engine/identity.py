@@ -63,7 +63,9 @@ def difference(stored: dict[str, Any], current: dict[str, Any], job: dict[str, A
         return f"{key}{f' ({names})' if names else ''} has changed since the checkpoint"
     # One change may move several defaults, so the keys that others follow come first.
     old, new = stored["settings"], current["settings"]
-    keys = sorted(old | new, key=lambda key: (key.startswith("algorithm."), not key.startswith(_ROOT_CAUSES)))
+    keys = sorted(
+        old | new, key=lambda key: (key.startswith("algorithm."), key != "seed", not key.startswith(_ROOT_CAUSES))
+    )
     if changes := [
         f"{k} was {_shown(old.get(k))} and is now {_shown(new.get(k))}" for k in keys if old.get(k) != new.get(k)
     ]:
