@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -54,10 +56,7 @@ class Classes(ByRow):
 
     def encode(self, table: Table, remedy: str = "Correct it, or list all classes in data.classes.") -> Array:
         text = table.text(self.column)
-        known, similar = set(self.names), {loosely(name): name for name in self.names}
-        targets = text.renamed(lambda name: name if name in known else similar.get(loosely(name))).positions_in(
-            self.names
-        )
+        targets = text.renamed(speller(self.names)).positions_in(self.names)
         if (targets < 0).any():
             name = text.names[text.codes[targets.argmin()]]
             raise table.error_at(
@@ -174,6 +173,12 @@ class Values(ByRow):
 
     def details(self, sums: Sums) -> dict[str, Any]:
         return {}
+
+
+def speller(names: list[str]) -> Callable[[str], str | None]:
+    """Gives the one of `names` that a label is a spelling of, or None."""
+    known, similar = set(names), {loosely(name): name for name in names}
+    return cache(lambda name: name if name in known else similar.get(loosely(name)))
 
 
 def class_details(names: list[str], *counts: list[int]) -> list[dict[str, Any]]:

@@ -78,8 +78,8 @@ class TextTask(Task):
         return dataclasses.replace(super().need, **own)
 
     def blank(self, rows: int) -> Examples:
-        length = min(_TRIAL_TOKENS, self.features.max_length)
-        inputs = [self.features.frame(1).around([self.features.unknown] * (length - self.features.frame(1).size))]
+        length, frame = min(_TRIAL_TOKENS, self.features.max_length), self.features.frame(1)
+        inputs = [frame.around([self.features.unknown] * (length - frame.size))]
         return Examples(Ragged.of(inputs * rows), self.blank_targets(rows, length))
 
     def blank_targets(self, rows: int, length: int) -> Any:

@@ -57,17 +57,22 @@ def learn_text_task(survey: Survey, data: Data, target: Any, model: Part) -> Tex
 
 
 def tokenizer_of(model: Part, task: str, is_foreign: bool) -> Any:
+    name, trust_code = _source(model, task, is_foreign)
+    return open_tokenizer(name, task, trust_code)
+
+
+def _source(model: Part, task: str, is_foreign: bool) -> tuple[str, bool]:
+    """The model's name, and whether its own code may run."""
     name = default_name(task, is_foreign) if model.name == "auto" else model.name
-    return open_tokenizer(name, task, model.parameters.get("trust_remote_code") is True)
+    return name, model.parameters.get("trust_remote_code") is True
 
 
 def _tokens(survey: Survey, data: Data, model: Part, mean_length: int, is_foreign: bool) -> tuple[Tokens, int | None]:
     """Also the most tokens that the model takes."""
     task, columns = survey.layout.task, [field.name for field in survey.layout.inputs]
-    name = default_name(task, is_foreign) if model.name == "auto" else model.name
+    name, trust_code = _source(model, task, is_foreign)
     if hub.is_pretrained(name):
-        config = fitting_config(name, task, model.parameters.get("trust_remote_code") is True)
-        tokenizer = tokenizer_of(model, task, is_foreign)
+        config, tokenizer = fitting_config(name, task, trust_code), open_tokenizer(name, task, trust_code)
         positions = getattr(config, "max_position_embeddings", -1)
         limit = min(positions, tokenizer.model_max_length) if positions > 0 else None
         length = _within("data.max_length", data.max_length, _LENGTHS[task], limit)

@@ -8,10 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from fedloom.data.roles import loosely
 from fedloom.data.table import Array, Table
 from fedloom.tasks.examples import Batch, Examples, Ragged
-from fedloom.tasks.targets import Sums, class_details
+from fedloom.tasks.targets import Sums, class_details, speller
 from fedloom.tasks.text.base import IGNORED, Tallied, TextTask, first_pieces, ratio
 from fedloom.tasks.text.metrics import entities, marks_entities, split_tag
 from fedloom.tasks.text.tokens import Ids
@@ -87,9 +86,8 @@ class Tagging(TextTask):
         tags: Sequence[Sequence[str]] = (
             table.lists(self.target.column) if labelled else [("",) * len(words) for words in sentences]
         )
-        # As with classes, another spelling of a tag is that tag.
-        known, similar = set(self.target.names), {loosely(name): name for name in self.target.names}
-        tags = [[tag if tag in known else similar.get(loosely(tag), tag) for tag in own] for own in tags]
+        spelt = speller(self.target.names)
+        tags = [[spelt(tag) or tag for tag in own] for own in tags]
         distinct = list(dict.fromkeys(chain.from_iterable(sentences)))
         ids = dict(zip(distinct, features.ids_of_words(distinct), strict=True))
         numbers, frame = {name: number for number, name in enumerate(self.target.names)}, features.frame(1)

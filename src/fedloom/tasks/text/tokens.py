@@ -13,7 +13,7 @@ from fedloom.tasks.text.segmenting import entry, traits, words_of
 
 Ids = list[Any]  # of numbers, or of a tuple of numbers for each token
 _TEXTS_AT_ONCE = 1000
-_LONGEST_TOKEN = 24  # characters; so much of a text for each token is enough to fill the model's input
+_TOKEN_CHARACTERS = 8  # so much of a text for each token is usually enough to fill the model's input
 
 
 class Frame(NamedTuple):
@@ -86,9 +86,9 @@ class Subwords:
         key = "text_target" if of_target else "text"
         if most is None:
             return self._called(key, texts)["input_ids"]
-        ids = self._called(key, [text[: _LONGEST_TOKEN // 3 * most] for text in texts])["input_ids"]
+        ids = self._called(key, [text[: _TOKEN_CHARACTERS * most] for text in texts])["input_ids"]
         # The cut may have fallen within the tokens that count, as after a long run of spaces.
-        again = [i for i, own in enumerate(ids) if len(own) < most + 8 and len(texts[i]) > _LONGEST_TOKEN // 3 * most]
+        again = [i for i, own in enumerate(ids) if len(own) < most + 8 and len(texts[i]) > _TOKEN_CHARACTERS * most]
         for index, own in zip(again, self._called(key, [texts[i] for i in again])["input_ids"], strict=True):
             ids[index] = own
         return ids
