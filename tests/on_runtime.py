@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import torch
-from support import ROOT, blobs, flat, run
+from support import ROOT, blobs, flat, run, with_its_needs
 
 import fedloom
 from fedloom.algorithms.catalog import ALGORITHMS
@@ -20,10 +20,11 @@ JOB = {
     "train.lr": 0.02,
     "runtime.workers": 2,
 }
-VARIANTS = {name: {"algorithm": name} for name in ALGORITHMS}
+VARIANTS = {name: with_its_needs(name) for name in ALGORITHMS}
 VARIANTS |= {
     "median": {"aggregation.rule": "median", "privacy.secure_aggregation": False},
     "plug-in": {"algorithm": f"{ROOT}/examples/sign_vote.py:SignVote", "privacy.secure_aggregation": False},
+    "ratio loss": {"train.loss": "ratio", "server.labels_per_class": 8, "server.rebalance": "lws"},
     "drop-outs": {"clients.count": 8, "clients.per_round": 8, "clients.dropout": 0.2, "aggregation.clip": 0.2},
 }
 
@@ -33,7 +34,8 @@ def outcome(variant, settings):
         return torch.nn.functional.cross_entropy(outputs, targets, label_smoothing=0.1)
 
     try:
-        result = run(JOB | VARIANTS[variant] | settings, train=blobs(400), loss=loss)
+        job = JOB | VARIANTS[variant] | settings
+        result = run(job, train=blobs(400), loss=None if "train.loss" in job else loss)
     except fedloom.FedloomError as error:
         return str(error)
     return {"weights": flat(result).tolist(), "test": result.summary["test"], "runtime": result.summary["runtime"]}

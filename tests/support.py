@@ -13,6 +13,7 @@ from PIL import Image
 from torch import nn
 
 import fedloom
+from fedloom.algorithms.catalog import ALGORITHMS
 from fedloom.data.reading import Options
 from fedloom.data.sources import load_files
 from fedloom.job.schema import Data
@@ -34,6 +35,16 @@ def run(settings=None, **arguments):
     """One process and no output, unless the settings say otherwise."""
     overrides = {"runtime.workers": 1} | (settings or {})
     return fedloom.run(arguments.pop("job", {}), overrides=overrides, progress=False, **arguments)
+
+
+def with_its_needs(name, labels=8, **parameters):
+    """The settings that name an algorithm, give the server the rows that it needs, and keep its work short."""
+    kind = ALGORITHMS[name]
+    settings = {"algorithm": {"name": name} | ({"steps": 8} if "steps" in kind.model_fields else {}) | parameters}
+    defaults = kind.model_construct()
+    settings |= {"server.labels_per_class": labels} if defaults.needs_labels or kind.takes_labels else {}
+    settings |= {"server.unlabeled_rows": 3 * labels} if defaults.needs_unlabeled else {}
+    return settings | ({"privacy.secure_aggregation": False} if kind.gathers else {})
 
 
 def flat(result):

@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from support import ROOT, blobs, flat, metrics_of, run, sha
+from support import ROOT, blobs, flat, metrics_of, run, sha, with_its_needs
 from torch import nn
 
 from fedloom import codec
 from fedloom.algorithms.catalog import ALGORITHMS
 from fedloom.runtimes.host import Host
+from fedloom.training.losses import CLASS_LOSSES
 
 JOB = {
     "rounds": 4,
@@ -18,7 +19,9 @@ JOB = {
     "model": {"name": "mlp", "hidden": [40, 40], "dropout": 0.1},
     "train.batch_size": 8,
 }
-VARIANTS = {name: {"algorithm": name} for name in ALGORITHMS}
+VARIANTS = {name: with_its_needs(name) for name in ALGORITHMS}
+VARIANTS |= {name: {"train.loss": name, "server.labels_per_class": 8} for name in CLASS_LOSSES}
+VARIANTS |= {"crt": {"server.rebalance": "crt", "server.labels_per_class": 8}}
 VARIANTS |= {f"fedopt-{name}": {"algorithm": {"name": "fedopt", "optimizer": name}} for name in ("adagrad", "yogi")}
 VARIANTS |= {"median": {"aggregation.rule": "median"}, "clip": {"aggregation.clip": 0.2}}
 VARIANTS |= {"plug-in": {"algorithm": f"{ROOT}/examples/sign_vote.py:SignVote"}}
@@ -26,9 +29,13 @@ VARIANTS |= {"plug-in": {"algorithm": f"{ROOT}/examples/sign_vote.py:SignVote"}}
 
 @pytest.fixture(params=sorted(VARIANTS))
 def train(request):
-    return lambda settings=None, **arguments: run(
-        JOB | VARIANTS[request.param] | (settings or {}), **{"train": blobs()} | arguments
-    )
+    own = VARIANTS[request.param]
+
+    def train(settings=None, **arguments):
+        return run(JOB | own | (settings or {}), **{"train": blobs()} | arguments)
+
+    train.server_rows = 3 * own.get("server.labels_per_class", 0) + own.get("server.unlabeled_rows", 0)
+    return train
 
 
 def test_it_learns(train):
@@ -64,7 +71,7 @@ def test_every_message_survives_the_codec(train, monkeypatch):
 
     monkeypatch.setattr(Host, "serve", lambda host, request: wire(serve(host, wire(request))))
     assert sha(train()) == expected
-    assert {"Steps", "Answer"} <= set(passed)
+    assert {"Steps", "Answer"} <= set(passed) or set(passed) == {"Scoring", "Subtotal"}  # the server trains alone
 
 
 def test_scoring_does_not_change_training(train):
@@ -111,7 +118,7 @@ def test_clients_around_the_batch_size_train_with_batch_norm(train):
         flat(
             train(
                 settings | {"clients.count": 4, "clients.per_round": 4, "clients.partition": "iid"},
-                train=(x[:5], y[:5]),
+                train=(x[: (rows := 5 + train.server_rows)], y[:rows]),
             )
         )
         .isfinite()
@@ -124,6 +131,12 @@ PARAMETERS = {
     "fedprox": {"mu": 1.0},
     "scaffold": {"lr": 0.5, "weighting": "equal"},
     "fedopt": {"optimizer": "yogi", "lr": 0.1, "beta1": 0.5, "beta2": 0.5, "eps": 0.1},
+    "fedavg-finetune": (TUNING := {"steps": 3, "lr": 0.01, "batch_size": 5, "weight_decay": 0.1}),
+    "fedic": TUNING
+    | dict.fromkeys(("fine_tuning", "adjustment", "distillation"), False)
+    | {"calibration_lr": 0.1, "distillation_weight": 1.0, "temperature": 1.0},
+    "feddf": {"steps": 3, "lr": 0.01},
+    "fedbe": {"steps": 3, "lr": 0.01, "samples": 2, "spread": 1.0, "with_clients": False, "average_after": 2},
 }
 
 
@@ -132,9 +145,7 @@ def test_each_parameter_changes_the_result(name):
     changes = PARAMETERS.get(name, {})
     assert changes.keys() == ALGORITHMS[name].model_fields.keys()
     tables = [{}, *({key: value} for key, value in changes.items())]
-    assert len({sha(run(JOB | {"algorithm": {"name": name} | table}, train=blobs())) for table in tables}) == len(
-        tables
-    )
+    assert len({sha(run(JOB | with_its_needs(name, **table), train=blobs())) for table in tables}) == len(tables)
 
 
 @pytest.mark.parametrize("settings", [{"train.momentum": 0.9}, {"train.optimizer": "adam", "model.norm": "batch"}])

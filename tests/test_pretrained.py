@@ -11,7 +11,7 @@ import texts
 import torch
 from PIL import Image
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
-from support import command, flat, run, sets, write_images
+from support import command, flat, run, sets, with_its_needs, write_images
 
 import fedloom
 from fedloom.algorithms.catalog import ALGORITHMS
@@ -64,7 +64,9 @@ def test_a_fixed_head_stays_and_a_fitted_one_trains_on():
 
 @pytest.mark.parametrize("name", sorted(ALGORITHMS))
 def test_every_algorithm_learns_with_its_defaults_on_the_small_bert(name):
-    job = {"data.task": "text-classification", "model": texts.SMALL_BERT, "algorithm": name, "clients.count": 2}
+    job = {"data.task": "text-classification", "model": texts.SMALL_BERT, "clients.count": 2} | with_its_needs(
+        name, labels=5
+    )
     result = run(job | {"rounds": 4}, train=texts.labelled(120))
     assert result.summary["test"]["accuracy"] > 0.85
     assert result.history[-1]["train_loss"] < result.history[0]["train_loss"]

@@ -66,9 +66,8 @@ def show_evaluation(result: Mapping[str, Any], whole: bool) -> None:
 
 
 def show_comparison(comparison: "Comparison", out: Path) -> None:
-    _show_table(
-        *comparison.table([name for name in comparison.metrics if name in (comparison.metric, "auc")]), last_wraps=True
-    )
+    chief = (comparison.metric, "auc", "few_shot", "teacher_accuracy")
+    _show_table(*comparison.table([name for name in comparison.metrics if name in chief]), last_wraps=True)
     for rows in comparison.points:
         if (clients := comparison.client_table(rows)) and clients["verdict"]:
             print(*(f"At {key}={value}:" for key, value in rows[0].point.items()), clients["verdict"])

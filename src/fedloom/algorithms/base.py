@@ -1,13 +1,15 @@
 """What an algorithm is, and what its server half may do."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Literal, Protocol
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Protocol, Self
 
 import numpy as np
 
+from fedloom.algorithms.server_rows import ServerRows
 from fedloom.job.settings import Settings
 from fedloom.messages import Record
-from fedloom.tasks.task import ClientScores
+from fedloom.tasks.task import ClientScores, Task
 from fedloom.training.learner import Learner
 from fedloom.training.lesson import Trained
 from fedloom.weights import Weights
@@ -28,6 +30,19 @@ class Scores(Record):
     by_client: ClientScores | None = None  # given only where clients have models of their own
 
 
+@dataclass(frozen=True)
+class Situation:
+    """What an algorithm's defaults may depend on."""
+
+    task: Task
+    server_labels: int
+    rows_of_a_client: float
+    adam_rate: float  # one that suits the model
+    from_scratch: bool  # it is neither pretrained nor for text
+    weak_views: str  # for train.augment
+    strong_views: str
+
+
 class Server(Protocol):
     """The server's view of one round."""
 
@@ -36,6 +51,7 @@ class Server(Protocol):
     client_count: int
     row_count: int  # of all clients together
     per_round: int
+    unlabeled_batch_size: int
     rng: np.random.Generator
 
     @property
@@ -44,6 +60,22 @@ class Server(Protocol):
 
     @property
     def learner(self) -> Learner: ...
+
+    @property
+    def rate_share(self) -> float:
+        """What train.schedule has left of the rate in this round."""
+
+    @property
+    def has_labels(self) -> bool: ...
+
+    @property
+    def labeled(self) -> ServerRows: ...
+
+    @property
+    def unlabeled(self) -> ServerRows: ...
+
+    def held_out(self, split: Split) -> ServerRows | None:
+        """None unless the server itself holds those rows."""
 
     def sum(self, step: ClientStep, message: Any = None, clients: Sequence[int] | None = None) -> Any:
         """Runs `step(client, message)` at each client of the cohort and adds the replies."""
@@ -58,6 +90,9 @@ class Server(Protocol):
     ) -> dict[int, Any]:
         """Returns the single replies by client. With `each`, those clients get their own message."""
 
+    def combine(self, replies: Sequence[Any]) -> Any:
+        """What `sum` would have made of these gathered replies."""
+
     def train(self, weights: Weights, **changes: Any) -> Trained:
         """Trains on the server's labelled rows. Takes what `Client.train` takes."""
 
@@ -71,11 +106,36 @@ class Algorithm(Settings):
     gathers: ClassVar[bool] = False  # it needs single replies
     needs_mean: ClassVar[bool] = False  # its arithmetic fails under a rule such as the median
     needs_sgd: ClassVar[bool] = False
+    needs_classes: ClassVar[bool] = False  # one for each row
+    takes_labels: ClassVar[bool] = False  # it uses the server's labelled rows, if there are any
     client_momentum: ClassVar[float] = 0.9  # the default for train.momentum
     federated: ClassVar[bool] = True  # else it is a bound: nothing travels, so nobody drops out
+    asks_clients: ClassVar[bool] = True  # else the server trains alone
     pools_rows: ClassVar[bool] = False  # one client holds every row
     shares_model: ClassVar[bool] = True  # else its scores depend on the clients' state
     text_defaults: ClassVar[dict[str, Any]] = {}  # of its parameters, for text and pretrained models
+
+    @property
+    def needs_labels(self) -> bool:
+        """At the server. A job that lacks what its algorithm needs is refused before it starts."""
+        return False
+
+    @property
+    def needs_unlabeled(self) -> bool:
+        return False
+
+    @property
+    def needs_last_layer(self) -> bool:
+        """A linear one."""
+        return False
+
+    def suited(self, situation: Situation) -> Self:
+        """With the parameters filled in whose defaults depend on the data and the model."""
+        return self
+
+    def train_defaults(self, situation: Situation) -> dict[str, Any]:
+        """For keys of [train] that the job leaves unset, unless it sets an optimiser or a rate."""
+        return {}
 
     def server_gain(self) -> float:
         """How many times a steady change is applied in the end. The default train.lr allows for it."""

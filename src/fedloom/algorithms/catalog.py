@@ -4,9 +4,13 @@ from fedloom.algorithms.base import Algorithm
 from fedloom.algorithms.centralized import Centralized
 from fedloom.algorithms.fedavg import FedAvg
 from fedloom.algorithms.fedavgm import FedAvgM
+from fedloom.algorithms.fedbe import FedBE
+from fedloom.algorithms.feddf import FedDF
+from fedloom.algorithms.fedic import FedIC
 from fedloom.algorithms.fednova import FedNova
 from fedloom.algorithms.fedopt import FedOpt
 from fedloom.algorithms.fedprox import FedProx
+from fedloom.algorithms.finetune import FineTuned
 from fedloom.algorithms.local import Local
 from fedloom.algorithms.scaffold import Scaffold
 
@@ -17,6 +21,10 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "fednova": FedNova,
     "scaffold": Scaffold,
     "fedopt": FedOpt,
+    "fedic": FedIC,
+    "feddf": FedDF,
+    "fedbe": FedBE,
+    "fedavg-finetune": FineTuned,
     "centralized": Centralized,
     "local": Local,
 }

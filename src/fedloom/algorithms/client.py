@@ -1,6 +1,5 @@
 """What an algorithm's client half may do."""
 
-import dataclasses
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,14 +11,13 @@ from torch import Tensor, nn
 from fedloom import seeds
 from fedloom.algorithms.base import Split
 from fedloom.data.table import Array
-from fedloom.errors import FedloomError, suggest
 from fedloom.messages import Weighted
 from fedloom.tasks.examples import Batch, Examples
 from fedloom.tasks.targets import Sums
 from fedloom.tasks.task import ClientScores, scores_by_client
 from fedloom.training.head import FeatureSums, feature_sums
 from fedloom.training.learner import Learner
-from fedloom.training.lesson import Lesson, Recipe, Trained
+from fedloom.training.lesson import Lesson, Recipe, Trained, adjusted
 from fedloom.weights import Update, Weights
 
 
@@ -104,7 +102,7 @@ class Client:
         return Update(Weighted.of(end.parameters - start.parameters, self.rows), Weighted.of(statistics, self.rows))
 
     def feature_sums(self, weights: Weights) -> FeatureSums:
-        """Of what a pretrained classifier's last layer reads, over this client's rows."""
+        """Of what a classifier's last layer reads, over this client's rows."""
         return feature_sums(self._setting.learner, weights, self._setting.examples["train"], self._rows)
 
     def score(self, weights: Weights, split: Split) -> tuple[Sums, ClientScores]:
@@ -113,18 +111,3 @@ class Client:
         outputs = learner.outputs(weights, examples, np.arange(len(examples)))
         owners = self._setting.test_owners if split == "test" else None
         return learner.task.target.sums(*outputs), scores_by_client(learner.task, outputs, owners, [self.number])
-
-
-def adjusted(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
-    if not changes:
-        return recipe
-    rule_keys, recipe_keys = vars(recipe.rule).keys() - {"name"}, vars(recipe).keys() - {"rule"}
-    for key in changes.keys() - rule_keys - recipe_keys:
-        raise FedloomError(
-            f"train() has no setting {key!r}. {suggest(key, sorted(rule_keys | recipe_keys), 'settings')}"
-        )
-    rule = dataclasses.replace(recipe.rule, **{key: changes[key] for key in changes.keys() & rule_keys})
-    # Choosing one of a pair puts the other aside.
-    displaced: dict[str, Any] = {"steps": None} if "epochs" in changes else {}
-    displaced |= {"step": None} if "loss" in changes else {}
-    return dataclasses.replace(recipe, rule=rule, **displaced | {k: changes[k] for k in changes.keys() & recipe_keys})

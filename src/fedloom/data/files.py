@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedloom.data import conll, fednlp, folders, plain
+from fedloom.data import conll, fednlp, folders, image_lists, plain
 from fedloom.data.arrays import read_npz
 from fedloom.data.reading import Options
 from fedloom.data.table import Table, natural_order
@@ -240,26 +240,33 @@ def _reader(path: Path, options: Options) -> str:
     """By the suffix; but corpora come as .txt, .tsv and under suffixes of their own, so there by the content."""
     suffix, task = _suffix(path), options.task
     reader = next((reader for reader, suffixes in _READERS.items() if suffix in suffixes), None)
-    if task in (None, *TEXT_TASKS) and (reader is None or suffix in (".txt", ".tsv", ".tab")):
+    if task in (None, "image-classification", *TEXT_TASKS) and (reader is None or suffix in (".txt", ".tsv", ".tab")):
         try:
             lines = read_lines(path, options.settings.encoding, _GLANCE_CHARACTERS)
         except FedloomError:
-            if reader or task:
+            if reader or task in TEXT_TASKS:
                 raise
             lines = []
-        if suffix.endswith("conll") or (
-            task in (None, "sequence-tagging") and conll.looks_like_conll(lines, bool(task))
-        ):
-            return "conll.read_conll"
-        if (suffix == ".txt" or (task and reader is None)) and plain.looks_like_text(lines, options):
-            return "plain.read_plain"
-        reader = reader or (task and "delimited.read_delimited")
+        reader = _reader_of_lines(lines, suffix, reader, options)
     if not reader:
         raise FedloomError(
             f"{path} is not of a type that fedloom reads. Save it as CSV, Excel, Parquet, JSON or npz; "
             "or set data.task, if it holds text."
         )
     return reader
+
+
+def _reader_of_lines(lines: list[str], suffix: str, by_suffix: str | None, options: Options) -> str | None:
+    task = options.task
+    if task not in TEXT_TASKS and not options.settings.delimiter and image_lists.looks_like_image_list(lines):
+        return "image_lists.read_image_list"
+    if task == "image-classification":
+        return by_suffix
+    if suffix.endswith("conll") or (task in (None, "sequence-tagging") and conll.looks_like_conll(lines, bool(task))):
+        return "conll.read_conll"
+    if (suffix == ".txt" or (task and by_suffix is None)) and plain.looks_like_text(lines, options):
+        return "plain.read_plain"
+    return by_suffix or (task and "delimited.read_delimited")
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,9 @@ from fedloom.data.splits import shuffled_ranks
 from fedloom.data.table import Array
 from fedloom.job.schema import Count, Name, NonNegative, Positive
 from fedloom.job.settings import JobError, Settings
+
+_GROUP = 10  # clients
+_MOST_DRAWS = 1000
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,38 @@ class Dirichlet(Quantity):
         return owners
 
 
+class EqualDirichlet(Dealt):
+    """FedIC's split: Dirichlet(alpha) within groups of ten clients, then cut again into equal shares."""
+
+    alpha: Positive = 0.1
+
+    def owners(self, labels: Array, count: int, rng: Generator) -> Array:
+        groups = np.array_split(np.arange(count), math.ceil(count / _GROUP))
+        cuts = np.cumsum([len(group) for group in groups[:-1]], dtype=np.int64) * len(labels) // count
+        line = []
+        for group, rows in zip(groups, np.split(rng.permutation(len(labels)), cuts), strict=True):
+            line.append(rows[np.lexsort((labels[rows], self._even_draw(labels[rows], len(group), rng)))])
+        owners = np.empty(len(labels), np.int64)
+        owners[np.concatenate(line)] = np.arange(len(labels)) * count // len(labels)
+        return owners
+
+    def _even_draw(self, labels: Array, count: int, rng: Generator) -> Array:
+        """The first draw in which every client has half the mean size; failing that, the nearest to it."""
+        by_class, best = Population.from_owners(labels), (-1, labels)
+        for _ in range(_MOST_DRAWS):
+            owners, sizes = np.empty(len(labels), np.int64), np.zeros(count, np.int64)
+            for rows in filter(len, map(by_class.rows, range(len(by_class)))):
+                has_room = np.flatnonzero(sizes < len(labels) / count)
+                ends = (_dirichlet(np.full(len(has_room), self.alpha), rng).cumsum()[:-1] * len(rows)).astype(int)
+                shares = np.diff([0, *ends, len(rows)])
+                owners[rows] = np.repeat(has_room, shares)
+                sizes[has_room] += shares
+            best = (sizes.min(), owners) if sizes.min() > best[0] else best
+            if best[0] >= len(labels) / count / 2:
+                break
+        return best[1]
+
+
 class LabelMix(Dealt):
     """Equal sizes; each client's mix of classes is drawn from Dirichlet(alpha x class frequencies), as in FedNLP."""
 
@@ -173,6 +209,7 @@ Partition = Dealt | ByColumn | ByFile | Stored
 PARTITIONS: dict[str, type[Partition]] = {
     "iid": Iid,
     "dirichlet": Dirichlet,
+    "equal-dirichlet": EqualDirichlet,
     "label-mix": LabelMix,
     "quantity": Quantity,
     "shards": Shards,

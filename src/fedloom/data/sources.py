@@ -32,11 +32,11 @@ def load_files(key: str, patterns: Sequence[str], options: Options) -> Loaded:
         from fedloom.data.arrow import read_hub
 
         table, fingerprint = read_hub(patterns[0], split, options)
-        return Loaded(_joined({"": [prepared(table, options)]}), lambda: fingerprint)
+        return Loaded(_joined({"": [prepared(table, options)]}, options), lambda: fingerprint)
     options = options if split == "train" else dataclasses.replace(options, split="test")
     holdings = find_holdings(key, patterns, options.task)
     tables = ([prepared(table, options) for table in holding.read(options)] for holding in holdings)
-    table = _joined(dict(zip(client_names(holdings), tables, strict=True)))
+    table = _joined(dict(zip(client_names(holdings), tables, strict=True)), options)
     files = frozenset(file for holding in holdings for file in holding.files)
     listed = [column.files for column in table.columns.values() if isinstance(column, Pictures)]
     images = [file for column in listed for file in column if isinstance(file, Path) and file not in files]
@@ -46,12 +46,14 @@ def load_files(key: str, patterns: Sequence[str], options: Options) -> Loaded:
 
 def load_objects(name: str, data: Any, options: Options) -> Loaded:
     tables = from_memory(data, name, options)
-    table = _joined({holder: [table] for holder, table in tables.items()})
+    table = _joined({holder: [table] for holder, table in tables.items()}, options)
     return Loaded(table, partial(table_digest, table), are_clients=list(tables) != [""])
 
 
-def _joined(holders: dict[str, list[Table]]) -> Table:
+def _joined(holders: dict[str, list[Table]], options: Options) -> Table:
     table = concatenate([table for tables in holders.values() for table in tables])
     sizes = [sum(map(len, tables)) for tables in holders.values()]
     holder = Text(np.repeat(np.arange(len(holders), dtype=np.int32), sizes), list(holders), declared=True)
-    return dataclasses.replace(table, columns={**table.columns, HOLDER: holder})
+    lazy = options.settings.lazy_images
+    columns = {n: Pictures(own.files, lazy) if isinstance(own, Pictures) else own for n, own in table.columns.items()}
+    return dataclasses.replace(table, columns={**columns, HOLDER: holder})

@@ -91,12 +91,13 @@ class Pictures:
     """Image files, not yet decoded."""
 
     files: Array  # of each file's bytes or its Path
+    lazy: bool | None = None  # decoded batch by batch; None leaves that to their size
 
     def __len__(self) -> int:
         return len(self.files)
 
     def __getitem__(self, rows: Rows) -> Pictures:
-        return Pictures(self.files[rows])
+        return Pictures(self.files[rows], self.lazy)
 
 
 @dataclass(frozen=True)

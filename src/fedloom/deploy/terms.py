@@ -23,7 +23,7 @@ _HUB_NAME = re.compile(r"hf:\w[\w.-]*(/\w[\w.-]*)?")
 _PATH_KEYS = (*DATA_KEYS, "data.image_folder")
 _KEPT_BY_SERVER: dict[str, Any] = {
     **dict.fromkeys(("compare", "tensorboard", "deploy", "stop", "server", "clients"), True),
-    "data": {"train", "test", "validation", "image_folder", "imbalance"},
+    "data": {"train", "test", "validation", "image_folder", "imbalance", "shots"},
     "runtime": {"workers", "device", "batch_clients", "gpus", "address", "broker", "broker_tls"},
 }
 SITE_KEYS = (

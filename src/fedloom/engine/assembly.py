@@ -1,18 +1,22 @@
 """Builds the model for a data set and fills in every remaining default."""
 
+import dataclasses
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from fedloom import seeds
+from fedloom.algorithms.base import Algorithm, Situation
 from fedloom.data.partitions import Population
 from fedloom.engine import defaults, fine_tuning, hardware
 from fedloom.engine.building import build_model
 from fedloom.engine.dataset import Dataset
-from fedloom.engine.parts import Parts, for_task
+from fedloom.engine.parts import Parts, described, for_task
+from fedloom.engine.server_needs import check_last_layer, check_task
 from fedloom.errors import suggest
 from fedloom.job.loading import LoadedJob
 from fedloom.job.schema import Job, Stop
@@ -21,13 +25,14 @@ from fedloom.models.transformer import Adapter
 from fedloom.runtimes.client_state import States
 from fedloom.runtimes.host import Workload
 from fedloom.tasks.own_task import OwnTarget
-from fedloom.tasks.targets import LOWER_IS_BETTER
+from fedloom.tasks.targets import LOWER_IS_BETTER, Classes
 from fedloom.tasks.task import Task
 from fedloom.tasks.text.base import TextTask
 from fedloom.training.head import head_names
 from fedloom.training.learner import Execution, seed_globals, training_loss
 from fedloom.training.lesson import Recipe
 from fedloom.training.optimizer import StepRule
+from fedloom.training.probe import find_last_layer
 from fedloom.training.profile import check_fit, count_work, profile
 from fedloom.training.trainer import group_size
 
@@ -61,6 +66,7 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) 
     division, task, algorithm = dataset.division, dataset.task, parts.algorithm
     job = parts.job.model_copy(update={"data": division.data, "clients": division.clients})
     assert job.clients.per_round
+    check_task(parts, task, dataset.examples.get("server"))
     device = hardware.choose_device(job.runtime)
     seed_globals(int(seeds.stream(job.seed, "model").integers(2**63)), _CPU)
     rows = dataset.rows["train"]
@@ -70,7 +76,11 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) 
     trial = task.batch(sample, np.arange(_TRIAL_ROWS) % len(sample), _CPU)
     check_fit(module, trial, task)
     job = job.model_copy(update={"model": model, "stop": _stop(job, task)})
+    last_layer = find_last_layer(module, trial, task) if isinstance(task.target, Classes) else None
+    check_last_layer(parts, last_layer)
     counted = count_work(module, trial, task)
+    job, algorithm = _suited(job, algorithm, dataset, module)
+    parts = dataclasses.replace(parts, algorithm=algorithm)
     if fine_tuning.applies(job):
         job = fine_tuning.training(job, task, algorithm, rows, module)
     else:
@@ -81,7 +91,11 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) 
     if train.by_length and not is_text:
         raise JobError(f"train.by_length is for text, but the task is {task.name}. Remove it.")
     head = model.parameters["head"] if is_pretrained and algorithm.shares_model else "random"
-    recipe = _recipe(job, parts, held=head_names(module) if head == "fixed" else ())
+    if head != "random" and last_layer is None:
+        raise JobError(
+            'the model\'s last layer is frozen or not linear, so it cannot be fitted. Set model.head = "random".'
+        )
+    recipe = _recipe(job, parts, held=head_names(module, str(last_layer)) if head == "fixed" else ())
 
     # Tables keep full precision unless asked: bf16 would round their features to three digits.
     bf16_wanted = job.runtime.precision == "bf16" or (
@@ -110,7 +124,7 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) 
         recipe=recipe,
         cosine_rounds=(train.decay_rounds or job.rounds) if train.schedule == "cosine" else None,
         test_owners=division.test_owners,
-        execution=Execution(device, bf16, costs, steady, user_code=bool(parts.code) or is_pretrained),
+        execution=Execution(device, bf16, costs, steady, bool(parts.code) or is_pretrained, last_layer),
         group_size=group,
         sample=trial.inputs.contiguous(),
         seed=job.seed,
@@ -126,6 +140,19 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) 
         work,
         *hardware.processes_and_threads(job.runtime, device, per_round, step_products, worker_bytes),
     )
+
+
+def _suited(job: Job, algorithm: Algorithm, dataset: Dataset, module: nn.Module) -> tuple[Job, Algorithm]:
+    """Fills in the defaults that the algorithm has for itself and for [train]."""
+    assert job.algorithm and job.clients.count
+    task, rows, from_scratch = dataset.task, dataset.rows, not fine_tuning.applies(job)
+    rate = 1e-3 if from_scratch else fine_tuning.adam_rate(job, module)
+    situation = Situation(
+        task, rows.get("server", 0), rows["train"] / job.clients.count, rate, from_scratch, *defaults.views(task)
+    )
+    algorithm = algorithm.suited(situation)
+    job = job.model_copy(update={"algorithm": described(job.algorithm.name, algorithm)})
+    return defaults.with_own_training(job, algorithm.train_defaults(situation)), algorithm
 
 
 def _recipe(job: Job, parts: Parts, held: tuple[str, ...]) -> Recipe:

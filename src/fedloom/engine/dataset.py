@@ -11,6 +11,7 @@ from fedloom.allocator import return_freed_memory
 from fedloom.data.table import Table, natural_order
 from fedloom.engine import defaults
 from fedloom.engine.parts import Given, Parts
+from fedloom.engine.server_data import UNLABELED
 from fedloom.engine.splitting import Division, divide
 from fedloom.job.schema import Data
 from fedloom.models.transformer import SECOND_TEXT
@@ -67,9 +68,11 @@ def encode(parts: Parts, division: Division, tables: dict[str, Table]) -> Datase
 
 
 def encode_tables(task: Task, tables: dict[str, Table]) -> dict[str, Examples]:
-    encoded = {name: task.encode(table, labelled=name != "unlabeled") for name, table in tables.items()}
+    encoded = {
+        name: task.encode(table, labelled=name not in ("unlabeled", UNLABELED)) for name, table in tables.items()
+    }
     for name, examples in encoded.items():
-        note_cut_short(f"The {name} rows", examples.cut_short, len(examples))
+        note_cut_short(f"The {name.replace('_', ' ')} rows", examples.cut_short, len(examples))
     if isinstance(features := task.features, Subwords) and "train" in encoded:
         share = np.mean(encoded["train"].inputs.values % SECOND_TEXT == features.unknown)
         if share > _MANY_UNKNOWN and [features.unknown] != features.end:

@@ -68,6 +68,15 @@ def model(task: Task, rows: int) -> dict[str, Any]:
     return {"name": "mlp", "hidden": [256], "dropout": 0.1 if task.name == "tabular-regression" else 0.5}
 
 
+def with_own_training(job: Job, own: dict[str, Any]) -> Job:
+    """`own` are an algorithm's defaults for [train]."""
+    if _is_by_hand(job.train):
+        return job
+    taken = ("epochs", "steps") if job.train.epochs or job.train.steps else ()
+    train = job.train.filled(**{key: value for key, value in own.items() if key not in taken})
+    return job.model_copy(update={"train": train})
+
+
 def training(job: Job, task: Task, method: Algorithm, rows: int, products: int) -> Job:
     """Fills in [train], `rounds` and `eval_every`. `products` are the model's multiply-adds for one row."""
     train, clients, cohort = job.train, job.clients.count or 1, job.clients.per_round or 1
@@ -121,9 +130,14 @@ def _rate(job: Job, task: Task, train: Train, method: Algorithm, steps: int) -> 
     return float(f"{reach / max(4, repeats * method.server_gain()):.2g}")
 
 
-def _augmentation(task: Task, epochs: float) -> str:
-    """Crops pay only in a long run. Grey and tiny images are often symbols, which a mirror would change."""
+def views(task: Task) -> tuple[str, str]:
+    """The weak and the strong. Grey and tiny images are often symbols, which a mirror would change."""
     features = task.features
-    if not (isinstance(features, ImageFeatures) and features.shape[0] == 3 and min(features.shape[1:]) >= 24):
-        return "none"
-    return "crop-flip" if epochs >= 15 else "flip"
+    if not isinstance(features, ImageFeatures) or min(features.shape[1:]) < 24:
+        return "none", "none"
+    return ("crop-flip", "strong-flip") if features.shape[0] == 3 else ("crop", "strong")
+
+
+def _augmentation(task: Task, epochs: float) -> str:
+    """Crops pay only in a long run."""
+    return "none" if "flip" not in views(task)[0] else "crop-flip" if epochs >= 15 else "flip"

@@ -16,6 +16,7 @@ from fedloom.engine.dataset import Dataset, load_dataset
 from fedloom.engine.identity import difference, identity
 from fedloom.engine.parts import Given, Parts, check_enough_to_mask
 from fedloom.engine.rounds import Observer, Outcome, Progress, Rounds
+from fedloom.engine.server_needs import check_named
 from fedloom.errors import FedloomError, missing_extra
 from fedloom.job.loading import LoadedJob
 from fedloom.job.schema import Reading
@@ -54,7 +55,7 @@ class DatasetCache:
         key = repr(
             (
                 job.data,
-                job.server,
+                job.server.row_settings,
                 job.clients,
                 split_seed,
                 defaults.stops_early(job),
@@ -96,6 +97,7 @@ def simulate(
 def check_start(parts: Parts, folder: RunFolder) -> None:
     """Refuses what can be refused before any data is read."""
     folder.check()
+    check_named(parts)
     if parts.job.tensorboard and folder.is_kept:
         require_tensorboard()
 
@@ -166,7 +168,7 @@ def _attendance(plan: Plan, progress: Progress) -> dict[str, int]:
 
 def _finish(plan: Plan, job: dict[str, Any], outcome: Outcome, folder: RunFolder, processes: int) -> Finished:
     work, division, progress, kept = plan.work, plan.dataset.division, outcome.progress, outcome.kept
-    Network(work.module).allocate().load((kept or progress.state).weights)
+    Network(work.module).allocate().load(outcome.weights)
     history, details = folder.read_metrics(), dict(outcome.test.details if outcome.test else {})
     if outcome.test:
         details["clients"] = [
@@ -189,6 +191,7 @@ def _finish(plan: Plan, job: dict[str, Any], outcome: Outcome, folder: RunFolder
         "stopped": outcome.stopped,
         **{key: sum(line[key] for line in history) for key in ("bytes_up", "bytes_down", "left_out")},
         "rows": plan.dataset.rows,
+        "server_labels": plan.dataset.rows["server"] if progress.used_server_labels or plan.job.server.rebalance else 0,
         **(
             {"cut_short": cut}
             if (cut := {name: own.cut_short for name, own in work.examples.items() if own.cut_short})

@@ -76,7 +76,7 @@ def training(job: Job, task: Task, method: Algorithm, rows: int, module: nn.Modu
     if train.schedule is None:
         train = train.filled(schedule="cosine", decay_rounds=planned)
     train = train.filled(
-        lr=float(f"{_rate(job, train, method, module):.2g}"),
+        lr=float(f"{_rate(job, train.optimizer == 'sgd', method.federated, module):.2g}"),
         embedding_gain=_embedding_gain(task, module),
         eps=_EPSILON if train.optimizer != "sgd" and isinstance(module, Adapter) and not module.has_lora else None,
         momentum=0.9 * train.nesterov,
@@ -108,20 +108,25 @@ def _width(module: Any) -> int:
     return getattr(module.plain.config, "hidden_size", 768)
 
 
-def _rate(job: Job, train: Train, method: Algorithm, module: nn.Module) -> float:
+def adam_rate(job: Job, module: nn.Module) -> float:
+    """For training in one place."""
+    return float(f"{_rate(job, False, False, module):.2g}")
+
+
+def _rate(job: Job, is_sgd: bool, is_federated: bool, module: nn.Module) -> float:
     """An Adam step moves each weight by about the rate, and so a layer's output by the rate times its width."""
     if not isinstance(module, Adapter):
-        return 0.5 if train.optimizer == "sgd" else 2e-3 if job.data.task == "language-modeling" else 5e-3
+        return 0.5 if is_sgd else 2e-3 if job.data.task == "language-modeling" else 5e-3
     assert job.model
     lora = Pretrained(**job.model.parameters).lora
-    if train.optimizer == "sgd":
+    if is_sgd:
         return 0.3 if lora else 0.03
     width: float = _width(module)
     if lora:
         width = min(width, lora.rank * lora.scale * (1 if lora.average == "exact" else 4))
     rate = 0.04 / max(4, width) * (5 if "t5" in module.plain.config.model_type else 1)  # T5's weights are larger
     # The mean of several clients' changes is steadier, and bears longer steps.
-    return min(1e-2, rate * (1 if not method.federated else 2.5 if job.data.task == "sequence-tagging" else 1.5))
+    return min(1e-2, rate * (1 if not is_federated else 2.5 if job.data.task == "sequence-tagging" else 1.5))
 
 
 def _embedding_gain(task: Task, module: nn.Module) -> float:

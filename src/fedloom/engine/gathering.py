@@ -13,6 +13,7 @@ from fedloom.data.sources import Loaded, load_files, load_objects
 from fedloom.data.stored import split_as_stored
 from fedloom.data.table import Lists, Table, Text, column_key
 from fedloom.engine.parts import Given, Parts
+from fedloom.engine.server_data import KEYS, UNLABELED
 from fedloom.job.schema import TEXT_TASKS, Data
 from fedloom.job.settings import JobError
 
@@ -46,6 +47,7 @@ def gather(parts: Parts, given: Given) -> tuple[Data, dict[str, Loaded], Options
             job.server.labeled,
             job.server.labels_per_class and "server.labels_per_class",
         ),
+        UNLABELED: ("server.unlabeled", None, job.server.unlabeled, None),
     }
     wanted = {name: entry for name, entry in wanted.items() if entry[1] is not None or entry[2] is not None}
     if "train" not in wanted:
@@ -78,7 +80,7 @@ def gather(parts: Parts, given: Given) -> tuple[Data, dict[str, Loaded], Options
         source = load(name, options)
         for other, earlier in sources.items():
             for path in source.files & earlier.files:
-                if stored or other != "train" or name == "server" or not holds_test_rows(path):
+                if stored or other != "train" or name in KEYS or not holds_test_rows(path):
                     raise JobError(
                         f"{path} is in both {key_of(other)} and {key_of(name)}, so scores would mislead. "
                         "Name them apart."
@@ -88,7 +90,7 @@ def gather(parts: Parts, given: Given) -> tuple[Data, dict[str, Loaded], Options
 
 
 def key_of(name: str) -> str:
-    return "server.labeled" if name == "server" else f"data.{name}"
+    return KEYS.get(name, f"data.{name}")
 
 
 def _was_altered(data: Data, table: Table, options: Options) -> bool:

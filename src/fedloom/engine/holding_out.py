@@ -6,7 +6,8 @@ from fedloom import seeds
 from fedloom.data import splits
 from fedloom.data.table import HOLDER, Array, Table
 from fedloom.data.values import text_of
-from fedloom.job.schema import Data
+from fedloom.engine.server_data import UNLABELED
+from fedloom.job.schema import Data, Server
 from fedloom.job.settings import JobError
 from fedloom.tasks.targets import Classes
 
@@ -14,9 +15,10 @@ _MOST_SEPARATE_FILES = 200
 
 
 def hold_out(
-    data: Data, table: Table, classes: Classes | None, owner_column: str | None = None, server_labels: int = 0
+    data: Data, table: Table, classes: Classes | None, owner_column: str | None = None, server: Server | None = None
 ) -> dict[str, Table]:
-    """The tables train, and those of test, server and validation that the job sets aside."""
+    """The tables train, and those for scoring and for the server that the job sets aside."""
+    server_labels = server.labels_per_class if server else 0
     strata = classes.encode(table) if classes else np.zeros(len(table), np.int8)
     people, rows = people_of(table, data), np.arange(len(table), dtype=np.int32)
     ties = _ties(table, data)
@@ -33,7 +35,8 @@ def hold_out(
         nonlocal rows
         if not marked.any() or marked.all():
             raise TooFewRows(
-                f"{table.name} has too few rows ({len(table)}) to set {name} rows aside. Lower their share."
+                f"{table.name} has too few rows ({len(table)}) to set {name.replace('_', ' ')} rows aside. "
+                "Lower their share."
             )
         aside[name], rows = rows[marked], rows[~marked]
 
@@ -45,10 +48,10 @@ def hold_out(
             shares = [_share(cells[own], unit, fraction, rng(name)) for own, unit in zip(blocks, units, strict=True)]
             set_aside(name, np.concatenate(shares))
 
-    if classes is None and (server_labels or data.imbalance > 1):
+    if classes is None and (server_labels or data.imbalance > 1 or data.shots):
         raise JobError(
-            f"data.imbalance and server.labels_per_class need classes, but {data.own_task or data.task} has none. "
-            "Remove them."
+            "data.imbalance, data.shots and server.labels_per_class need classes, "
+            f"but {data.own_task or data.task} has none. Remove them."
         )
     set_share_aside("test", data.test_fraction)
     if classes and server_labels:
@@ -62,6 +65,9 @@ def hold_out(
         set_aside("server", np.isin(people[rows], people[rows][chosen]))
     if data.imbalance > 1:
         rows = rows[splits.long_tail(strata[rows], data.imbalance, rng("imbalance"))]
+    if server and server.unlabeled_rows and not server.unlabeled:
+        chosen = rng(UNLABELED).permutation(len(rows)) < server.unlabeled_rows
+        set_aside(UNLABELED, np.isin(people[rows], people[rows][chosen]))
     set_share_aside("validation", data.validation_fraction)
     train = table if len(rows) == len(table) else table.take(rows)
     return {"train": train} | {name: table.take(own) for name, own in aside.items()}

@@ -24,6 +24,7 @@ _FREE_KEYS = {
     "eval_every",
     "tensorboard",
     *FILE_KEYS,
+    "data.lazy_images",
     "stop.target",
     "stop.patience",
     *(f"runtime.{key}" for key in Runtime.model_fields if key != "precision"),

@@ -15,12 +15,13 @@ from fedloom.algorithms.base import Algorithm
 from fedloom.algorithms.catalog import ALGORITHMS
 from fedloom.data.partitions import PARTITIONS, Partition
 from fedloom.engine import defaults, fine_tuning
-from fedloom.errors import FedloomError
+from fedloom.errors import FedloomError, suggest
 from fedloom.job.loading import LoadedJob, choose
-from fedloom.job.schema import Job
+from fedloom.job.schema import Job, Train
 from fedloom.job.settings import JobError, Part, Settings
 from fedloom.models.catalog import architecture_of
 from fedloom.training.lesson import Loss, Step
+from fedloom.training.losses import CLASS_LOSSES, Focal
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,10 @@ def choose_parts(loaded: LoadedJob, given: Given) -> Parts:
     # A simulation leaves it unset: the job file that it writes may be deployed, and must not switch masking off.
     privacy = job.privacy.filled(secure_aggregation=runtime.has_sites or None)
     job = job.model_copy(update={"runtime": runtime, "privacy": privacy})
+    if given.loss is not None and job.train.loss in CLASS_LOSSES:
+        job = job.model_copy(update={"train": job.train.model_copy(update={"loss": None, "gamma": None})})
+    if job.train.loss == "focal":
+        job = job.model_copy(update={"train": job.train.filled(gamma=Focal.gamma)})
     assert job.algorithm
     code: dict[str, str] = {}
 
@@ -69,7 +74,8 @@ def choose_parts(loaded: LoadedJob, given: Given) -> Parts:
         if reference is None:
             return None
         if not plugins.is_reference(reference):
-            raise JobError(f"{key} = {reference!r}: write FILE.py:FUNCTION.")
+            built_in = f" {suggest(reference, CLASS_LOSSES, 'built-in losses')}" * (key == "train.loss")
+            raise JobError(f"{key} = {reference!r}: write FILE.py:FUNCTION.{built_in}")
         found = plugins.load(reference)
         code[key] = plugins.file_digest(reference)
         return found
@@ -98,13 +104,19 @@ def choose_parts(loaded: LoadedJob, given: Given) -> Parts:
         [Clip(norm=job.aggregation.clip)] if job.aggregation.clip else [],
         partition,
         model,
-        own("train.loss", given.loss, job.train.loss),
+        _class_loss(job.train) or own("train.loss", given.loss, job.train.loss),
         own("train.step", given.step, job.train.step),
         code,
     )
     _check_pairings(parts)
     # The bounds send nothing, so there is nothing for a rule or a stage to act on.
     return parts if algorithm.federated else dataclasses.replace(parts, rule=RULES["mean"](), stages=[])
+
+
+def _class_loss(train: Train) -> Loss | None:
+    if train.loss not in CLASS_LOSSES:
+        return None
+    return CLASS_LOSSES[train.loss]() if train.gamma is None else Focal(train.gamma)
 
 
 def for_task(loaded: LoadedJob, parts: Parts, task: str | None) -> Parts:

@@ -12,6 +12,7 @@ from fedloom.algorithms.base import Scores, State
 from fedloom.allocator import return_freed_memory
 from fedloom.engine import stopping
 from fedloom.engine.assembly import Plan
+from fedloom.engine.class_balance import rebalanced
 from fedloom.engine.health import Health
 from fedloom.engine.server import RoundServer
 from fedloom.engine.stopping import Best
@@ -45,10 +46,12 @@ class Progress(Record):
     metrics_bytes: int = 0
     seconds: float = 0.0
     attendance: Counter[int] | None = None  # between sites: the rounds in which each was summed
+    used_server_labels: bool = False
 
 
 class Outcome(Record):
     progress: Progress
+    weights: Weights  # of the model to export
     kept: Best | None
     test: Scores | None
     client_scores: ClientScores
@@ -85,6 +88,7 @@ class Rounds:
         if plan.job.runtime.has_sites or (runtime.processes == 1 and isinstance(plan.work.module, Adapter)):
             Network(plan.work.module).release()
         self._progress = self._good = progress
+        self._delivered: tuple[int, Weights] | None = None
         self._test: tuple[int, Scores | None] | None = None
 
     def run(self, observers: Sequence[Observer]) -> Outcome:
@@ -111,7 +115,12 @@ class Rounds:
         accounts = server.accounts
         health = before.health.after(accounts)
         self._progress = before.replace(
-            round=server.round, state=state, calls=server.calls, versions=versions, health=health
+            round=server.round,
+            state=state,
+            calls=server.calls,
+            versions=versions,
+            health=health,
+            used_server_labels=before.used_server_labels or accounts.used_server_labels,
         )
         if self._job.runtime.has_sites:
             self._progress = self._progress.replace(
@@ -156,6 +165,7 @@ class Rounds:
                     state = before.state
                     if self._plan.work.fits_head and not before.health.good_rounds:
                         state = self._algorithm.start(server.with_fitted_head(state.weights))
+                    server.prepare_loss(state.weights)
                     state = self._algorithm.round(state, server)
             except CohortLost:
                 continue
@@ -200,10 +210,22 @@ class Rounds:
         if (scores := self._scores("validation")) is None:
             return {}, progress.best
         metrics = scores.metrics
-        best = stopping.improved(self._job.stop, progress.best, progress.round, progress.state.weights, metrics)
+        best = stopping.improved(self._job.stop, progress.best, progress.round, self._current_weights(), metrics)
         if best is not None and not self._algorithm.shares_model:
             best = best.replace(test=self._current_test())
         return metrics, best or progress.best
+
+    def _current_weights(self) -> Weights:
+        """The model that is scored and exported. Training goes on from the state's own weights."""
+        progress, method = self._progress, self._job.server.rebalance
+        if not method:
+            return progress.state.weights
+        if self._delivered is None or self._delivered[0] != progress.round:
+            self._delivered = (
+                progress.round,
+                rebalanced(progress.state.weights, method, self._server(progress.round).labeled),
+            )
+        return self._delivered[1]
 
     def _current_test(self) -> Scores | None:
         if "test" not in self._plan.dataset.rows:
@@ -216,9 +238,9 @@ class Rounds:
         """Of the current state, unless `weights` are given. None if too few sites can score."""
         server = self._server(self._progress.round)
         with contextlib.suppress(NothingToAverage), blaming_user_code(passing=NothingToAverage):
-            return (
-                server.score(weights, split) if weights else self._algorithm.score(self._progress.state, server, split)
-            )
+            if weights:
+                return server.score(weights, split)
+            return self._algorithm.score(self._progress.state.replace(weights=self._current_weights()), server, split)
         return None
 
     def _outcome(self) -> Outcome:
@@ -229,10 +251,10 @@ class Rounds:
             test = self._current_test()
         else:
             test = best.test or self._scores("test", best.weights)
-        by_client = test.by_client if test else {}
+        weights, by_client = best.weights if best else self._current_weights(), test.by_client if test else {}
         if test and by_client is None:
-            by_client = self._server(progress.round).scores_by_client((best or progress.state).weights, test)
-        return Outcome(progress, best, test, by_client or {}, self._reason_to_stop() or "rounds")
+            by_client = self._server(progress.round).scores_by_client(weights, test)
+        return Outcome(progress, weights, best, test, by_client or {}, self._reason_to_stop() or "rounds")
 
     def _server(self, number: int) -> RoundServer:
         return RoundServer(self._plan, self._runtime, number, self._progress.calls, self._progress.versions or {})

@@ -7,24 +7,29 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 import numpy as np
+from torch import Tensor
 
 from fedloom import seeds
 from fedloom.aggregation.total import add_up
 from fedloom.algorithms.base import ClientStep, Scores, Split
-from fedloom.algorithms.client import adjusted
+from fedloom.algorithms.server_rows import ServerRows
 from fedloom.engine.assembly import Plan
+from fedloom.engine.class_balance import estimate_ratios
+from fedloom.engine.server_data import UNLABELED
 from fedloom.errors import FedloomError
 from fedloom.messages import NothingToAverage, Weighted, flatten, payload_bytes
 from fedloom.runtimes.calls import WRONG_SHAPE, Call, Replies, Runtime
 from fedloom.tasks.task import ClientScores, scores_by_client
-from fedloom.training.head import with_fitted_head
+from fedloom.training.head import FeatureSums, feature_sums, with_fitted_head
 from fedloom.training.learner import Learner
-from fedloom.training.lesson import Lesson, Trained
+from fedloom.training.lesson import Trained
+from fedloom.training.losses import Ratio
 from fedloom.training.network import Network
 from fedloom.weights import Weights
 
 _LISTED_CLIENTS = 100
 _HEAD_ROWS = 30_000
+_UNLABELED_BATCH = 128
 
 
 @dataclass
@@ -34,6 +39,7 @@ class Accounts:
     losses: list[tuple[Weighted, Weighted]] = field(default_factory=list)  # the mean loss, and the first batch's
     used: set[int] = field(default_factory=set)
     left_out: dict[int, str] = field(default_factory=dict)
+    used_server_labels: bool = False
 
     def mean_losses(self) -> tuple[float, float] | None:
         loss, first = add_up([(Weighted(0.0, 0.0),) * 2, *self.losses])
@@ -49,7 +55,9 @@ class RoundServer:
         self.round, self.calls = round, calls
         self.client_count, self.per_round, self.row_count = clients.count, clients.per_round, plan.dataset.rows["train"]
         self.rng = seeds.stream(plan.job.seed, "server", round)
+        self.unlabeled_batch_size = plan.job.server.unlabeled_batch_size or _UNLABELED_BATCH
         self.accounts = Accounts()
+        self._ratios: Tensor | None = None
         self.new_versions: dict[int, int] = {}
         draw = self._draw = seeds.stream(plan.job.seed, "cohort", round)
         self.cohort = sorted(draw.choice(len(population), plan.cohort_size, replace=False).tolist())
@@ -68,6 +76,37 @@ class RoundServer:
     @property
     def learner(self) -> Learner:
         return self._runtime.learner
+
+    @property
+    def rate_share(self) -> float:
+        return self._plan.work.rate_share(self.round)
+
+    @property
+    def has_labels(self) -> bool:
+        return "server" in self._plan.work.examples
+
+    @property
+    def labeled(self) -> ServerRows:
+        if not self.has_labels:
+            raise FedloomError("The algorithm trains on the server, which has no rows. Set server.labels_per_class.")
+        self.accounts.used_server_labels = True
+        return self._own_rows("server")
+
+    @property
+    def unlabeled(self) -> ServerRows:
+        if UNLABELED not in self._plan.work.examples:
+            raise FedloomError(
+                "The algorithm reads the server's unlabelled rows, which it lacks. Set server.unlabeled."
+            )
+        return self._own_rows(UNLABELED)
+
+    def held_out(self, split: Split) -> ServerRows | None:
+        return self._own_rows(split) if split in self._plan.work.examples else None
+
+    def _own_rows(self, name: str) -> ServerRows:
+        work = self._plan.work
+        losses = [] if work.algorithm.asks_clients else self.accounts.losses
+        return ServerRows(self.learner, work.examples[name], work.recipe_at(self.round), self.rng, losses)
 
     def sum(self, step: ClientStep, message: Any = None, clients: Sequence[int] | None = None) -> Any:
         rule = self._plan.parts.rule
@@ -93,15 +132,26 @@ class RoundServer:
             raise NothingToAverage
         return {reply.clients[0]: reply.content[0] for reply in replies}
 
-    def train(self, weights: Weights, *, shift: Any = None, rows: Any = None, **changes: Any) -> Trained:
-        work = self._plan.work
-        if (examples := work.examples.get("server")) is None:
-            raise FedloomError("The algorithm trains on the server, which has no rows. Set server.labels_per_class.")
-        chosen = np.arange(len(examples))[slice(None) if rows is None else rows]
-        recipe = adjusted(work.recipe_at(self.round), changes)
-        return self.learner.train(Lesson(weights, examples, chosen, self.rng, recipe, shift))
+    def combine(self, replies: Sequence[Any]) -> Any:
+        rule = self._plan.parts.rule
+        return rule.reduce(list(replies)) if rule.gathers else add_up(replies)
+
+    def train(self, weights: Weights, **changes: Any) -> Trained:
+        return self.labeled.train(weights, **changes)
+
+    def prepare_loss(self, weights: Weights) -> None:
+        if isinstance(self._plan.work.recipe.loss, Ratio) and self.round > 1:
+            self._ratios = estimate_ratios(weights, self.labeled)
 
     def with_fitted_head(self, weights: Weights) -> Weights:
+        work = self._plan.work
+        if work.algorithm.asks_clients:
+            sums = self._feature_sums(weights)
+        else:
+            sums = feature_sums(self.learner, weights, self.labeled.examples, np.arange(len(self.labeled)))
+        return with_fitted_head(weights, Network(work.module), str(work.execution.last_layer), sums)
+
+    def _feature_sums(self, weights: Weights) -> FeatureSums:
         """Asks all clients, or of very many rows a sample, since each may hold a class that no other has."""
         plan, count = self._plan, len(self._plan.work.population)
         wanted = min(count, max(len(self.cohort), math.ceil(count * _HEAD_ROWS / self.row_count)))
@@ -111,7 +161,7 @@ class RoundServer:
         if not replies:
             raise NothingToAverage
         self.accounts.used.clear()  # the round's clients are those that train
-        return with_fitted_head(weights, Network(plan.work.module), replies[0].content[0])
+        return replies[0].content[0]
 
     def score(self, weights: Weights, split: Split) -> Scores:
         if split not in self._plan.dataset.rows:
@@ -153,7 +203,17 @@ class RoundServer:
         present = [client for client in asked if client not in self.dropped]
         versions = ChainMap(self.new_versions, cast(dict[int, int], self._earlier_versions))
         self.calls += 1
-        call = Call(str(name), self.round, self.calls - self._first_call, self.calls, summed, message, own, versions)
+        call = Call(
+            str(name),
+            self.round,
+            self.calls - self._first_call,
+            self.calls,
+            summed,
+            message,
+            own,
+            versions,
+            self._ratios,
+        )
         answer = self._runtime.run(call, present)
 
         replies = _commonest_form(answer.replies) if one_form else answer.replies
@@ -169,6 +229,7 @@ class RoundServer:
         if algorithm.federated:
             common = payload_bytes(flatten(message)[0])
             accounts.bytes_down += sum(payload_bytes(flatten(own[c])[0]) if c in own else common for c in asked)
+            accounts.bytes_down += len(asked) * payload_bytes([self._ratios])
             accounts.bytes_up += answer.bytes_up
         self._plan.work.states.note_written(answer.wrote_state, call.number)
         self.new_versions |= {client: call.number for client in answer.wrote_state if client in used}

@@ -16,6 +16,7 @@ from fedloom.data.partitions import (
     Cluster,
     Dealt,
     Dirichlet,
+    EqualDirichlet,
     Iid,
     LabelMix,
     Partition,
@@ -31,6 +32,7 @@ from fedloom.engine import defaults
 from fedloom.engine.gathering import gather, key_of
 from fedloom.engine.holding_out import hold_out, people_of
 from fedloom.engine.parts import Given, Parts, described
+from fedloom.engine.server_data import UNLABELED, fitted_to
 from fedloom.engine.topics import topics_of
 from fedloom.job.schema import Clients, Data
 from fedloom.job.settings import JobError
@@ -63,7 +65,7 @@ class Division:
 def divide(
     parts: Parts, given: Given, on_read: Callable[[str, Loaded], object] = lambda key, source: None
 ) -> tuple[Division, dict[str, Table]]:
-    """The tables are train, and those of test, validation, server and unlabeled that have rows."""
+    """The tables are train, and those of test, validation, unlabeled and the server's two that have rows."""
     job = parts.job
     client_column = parts.partition.column if isinstance(parts.partition, ByColumn) else None
     data, sources, options = gather(parts, given)
@@ -74,17 +76,18 @@ def divide(
     as_given = parts.model is not None and given.train is not None and _is_plain_array(tables["train"], data.input)
     data = defaults.held_out(job, data.filled(scale=not as_given), tables.keys())
 
-    tables = set_unlabelled_aside(data, tables, options)
+    tables = set_unlabelled_aside(data, fitted_to(data, tables, job.server), options)
     classes = _classes(data, tables["train"], by_value=as_given) if data.has_classes else None
     partition = parts.partition or _default_partition(job.clients, sources["train"])
     owner_column = client_column or (HOLDER if isinstance(partition, ByFile | Stored) else None)
     _warn_of_shared_groups(data, tables)
-    tables |= hold_out(data, tables["train"], classes, owner_column, job.server.labels_per_class)
+    tables |= hold_out(data, tables["train"], classes, owner_column, job.server)
 
     train = tables["train"]
     strata_names: list[str] | None
     if classes:
         strata, strata_names = classes.encode(train), classes.names
+        classes = classes.grouped(np.bincount(strata, minlength=classes.outputs), data.shots)
     else:
         strata, strata_names = stand_in_classes(train, data, by_file=not owner_column and sources["train"].are_clients)
     if classes and not isinstance(partition, Stored):
@@ -97,7 +100,7 @@ def divide(
         if isinstance(partition, Cluster):
             strata = topics_of(train, data, partition.clusters if partition.alpha else count, partition.model)
             strata_names = [f"cluster {number + 1}" for number in range(strata.max() + 1)]
-        elif isinstance(partition, Dirichlet | LabelMix | Shards) and not classes and not strata.any():
+        elif isinstance(partition, Dirichlet | EqualDirichlet | LabelMix | Shards) and not classes and not strata.any():
             raise JobError(
                 f"clients.partition deals rows by their class, but nothing in {train.name} stands in for one. "
                 'To give clients different topics, use the partition "cluster"; for different sizes, "quantity".'
@@ -133,8 +136,9 @@ def _is_plain_array(table: Table, inputs: list[str]) -> bool:
 
 
 def set_unlabelled_aside(data: Data, tables: dict[str, Table], options: Options) -> dict[str, Table]:
-    result = {}
-    for name, table in tables.items():
+    result = dict(tables)
+    for name in [name for name in tables if name != UNLABELED]:
+        table = tables[name]
         result[name], rest = split_by_label(table, data, options)
         if rest is not None and name == "train":
             result["unlabeled"] = rest

@@ -26,6 +26,12 @@ def _known_encoding(name: str) -> str:
     return name
 
 
+def _rising(bounds: list[int]) -> list[int]:
+    if bounds[0] > bounds[1]:
+        raise ValueError("give the smaller bound first, as in [20, 100].")
+    return bounds
+
+
 class Reading(Settings):
     """Settles what a file leaves in doubt."""
 
@@ -37,6 +43,7 @@ class Reading(Settings):
     day_first: bool | None = None
     missing: Names | None = None
     image_folder: str | None = None
+    lazy_images: bool | None = None
     dialogue: Name | None = None
     preprocess: str | None = None
 
@@ -63,6 +70,7 @@ class Data(Reading):
     test_fraction: Fraction | None = None
     validation_fraction: Fraction | None = None
     imbalance: Annotated[float, Field(ge=1)] = 1.0
+    shots: Annotated[list[Count], Field(min_length=2, max_length=2), AfterValidator(_rising)] | None = None
     split_seed: Seed | None = None
 
     @property
@@ -74,6 +82,19 @@ class Data(Reading):
 class Server(Settings):
     labels_per_class: Annotated[int, Field(ge=0)] = 0
     labeled: Names | None = None
+    unlabeled: Names | None = None
+    unlabeled_rows: Count | None = None
+    unlabeled_batch_size: Count | None = None
+    rebalance: Literal["crt", "tau-norm", "lws"] | None = None
+
+    @property
+    def has_labels(self) -> bool:
+        return bool(self.labels_per_class or self.labeled)
+
+    @property
+    def row_settings(self) -> dict[str, Any]:
+        """Those that decide which rows the server has."""
+        return self.model_dump(exclude={"unlabeled_batch_size", "rebalance"})
 
 
 class Clients(Settings):
@@ -95,8 +116,9 @@ class Train(Settings):
     clip_gradient: NonNegative | None = None
     schedule: Literal["constant", "cosine"] | None = None
     decay_rounds: Count | None = None
-    augment: Literal["none", "crop", "flip", "crop-flip"] | None = None
+    augment: Literal["none", "crop", "flip", "crop-flip", "strong", "strong-flip"] | None = None
     loss: str | None = None
+    gamma: NonNegative | None = None
     step: str | None = None
     eps: Positive | None = None
     embedding_gain: Positive | None = None
@@ -110,6 +132,8 @@ class Train(Settings):
             raise ValueError("set epochs or steps, not both.")
         if self.loss and self.step:
             raise ValueError("set loss or step, not both: a step computes its own loss.")
+        if self.gamma is not None and self.loss != "focal":
+            raise ValueError('gamma belongs to loss = "focal". Remove it.')
         if self.optimizer not in (None, "sgd") and (self.momentum or self.nesterov):
             raise ValueError(f"momentum and nesterov belong to sgd, not {self.optimizer}. Remove them.")
         if self.nesterov and self.momentum == 0:

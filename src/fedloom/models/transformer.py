@@ -36,10 +36,6 @@ class Adapter(nn.Module):
     def has_lora(self) -> bool:
         return hasattr(self.model, "merge_and_unload")
 
-    @property
-    def last_layer(self) -> str:
-        return [name for name, layer in self.named_modules() if isinstance(layer, nn.Linear)][-1]
-
     def save(self, folder: Path) -> None:
         """As `from_pretrained` reads it, with LoRA merged in."""
         # Merging writes to the weights; else the copy can share them.

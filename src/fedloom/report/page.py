@@ -20,6 +20,7 @@ from fedloom.tasks.targets import LOWER_IS_BETTER
 _MOST_BARS = 60
 _MOST_COLOURS = 20
 _MOST_CONFUSION = 20
+_SHOTS = ("many_shot", "medium_shot", "few_shot")
 Lines = Sequence[Mapping[str, Any]]
 
 
@@ -141,10 +142,13 @@ def _curves(history: Lines, summary: Mapping[str, Any], metric: str) -> dict[str
                 found[split] = [line["round"] for line in scored], [line[split][name] for line in scored]
         return found  # type: ignore[return-value]
 
-    losses = series("loss")
+    losses, scores = series("loss"), series(metric)
+    if teacher := series(f"teacher_{metric}").get("test"):
+        scores["teacher, on test"] = teacher
     if trained := [line for line in history if "train_loss" in line]:
         losses["training"] = [line["round"] for line in trained], [line["train_loss"] for line in trained]
-    panels = {metric: series(metric), "loss": losses}
+    groups = {name: own["test"] for name in _SHOTS if "test" in (own := series(name))}
+    panels = {metric: scores, "loss": losses, "test accuracy by training rows": groups}
     return {name: charts.lines(s, "round", name, summary.get("best_round")) for name, s in panels.items() if s}
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 import numpy as np
+from torch import Tensor
 
 from fedloom.algorithms.base import Split
 from fedloom.messages import Record
@@ -24,6 +25,7 @@ class Call(Record):
     message: Any
     own_messages: dict[int, Any]  # these clients get their own instead
     state_versions: Mapping[int, int]  # the committed version, for clients that have a state
+    ratios: Tensor | None = None  # for the ratio loss
 
     def for_clients(self, clients: list[int]) -> "Call":
         own, versions = self.own_messages, self.state_versions

@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import math
 from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -26,8 +25,10 @@ from fedloom.tasks.examples import Examples
 from fedloom.tasks.targets import Sums
 from fedloom.tasks.task import Task
 from fedloom.training.learner import Execution
-from fedloom.training.lesson import Lesson, Recipe, Trained
+from fedloom.training.lesson import Lesson, Recipe, Trained, adjusted
+from fedloom.training.losses import Ratio
 from fedloom.training.network import Network
+from fedloom.training.optimizer import cosine_share
 from fedloom.training.trainer import Trainer
 from fedloom.weights import Update, Weights
 
@@ -58,12 +59,14 @@ class Workload:
     def on(self, device: str) -> "Workload":
         return dataclasses.replace(self, execution=dataclasses.replace(self.execution, device=torch.device(device)))
 
-    def recipe_at(self, round: int) -> Recipe:
+    def rate_share(self, round: int) -> float:
         if self.cosine_rounds is None:
-            return self.recipe
-        share = (1 + math.cos(math.pi * (round - 1) / self.cosine_rounds)) / 2
-        lr = self.recipe.rule.lr * (share if round <= self.cosine_rounds else _RATE_AFTER_DECAY)
-        return dataclasses.replace(self.recipe, rule=dataclasses.replace(self.recipe.rule, lr=lr))
+            return 1.0
+        return cosine_share(round - 1, self.cosine_rounds) if round <= self.cosine_rounds else _RATE_AFTER_DECAY
+
+    def recipe_at(self, round: int, ratios: Tensor | None = None) -> Recipe:
+        recipe = self.recipe if ratios is None else dataclasses.replace(self.recipe, loss=Ratio(ratios))
+        return adjusted(recipe, {"lr": recipe.rule.lr * self.rate_share(round)})
 
 
 class Steps(Record):
@@ -103,7 +106,13 @@ class Host:
     def _steps(self, request: Steps) -> Answer:
         call, work = request.call, self._work
         setting = Setting(
-            self.learner, work.examples, work.test_owners, work.recipe_at(call.round), work.seed, call.round, call.turn
+            self.learner,
+            work.examples,
+            work.test_owners,
+            work.recipe_at(call.round, call.ratios),
+            work.seed,
+            call.round,
+            call.turn,
         )
         sums: dict[Any, tuple[Total, list[int]]] = {}
         singles: list[Replies] = []

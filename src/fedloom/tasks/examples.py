@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedloom.data.images import decode_all
 from fedloom.data.table import Array
+from fedloom.errors import FedloomError
 from fedloom.messages import Record
 
 
@@ -45,10 +48,25 @@ class Ragged(Record):
         return padded
 
 
+class LazyPixels(Record):
+    """Stands in for an array of images, and decodes only the rows that are taken."""
+
+    files: list[str | bytes]  # each one's path, or its content
+    shape: list[int]  # channels, height, width
+    deep: bool
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def take(self, rows: Array, axis: int = 0) -> Array:
+        files = [Path(file) if isinstance(file := self.files[row], str) else file for row in rows]
+        return decode_all(files, self.shape, self.deep, lambda _, problem: FedloomError(f"During the run, {problem}"))
+
+
 class Examples(Record):
     """A long text becomes several pieces. `inputs` and `targets` have an entry for each piece."""
 
-    inputs: Any  # an array, or Ragged
+    inputs: Any  # an array, LazyPixels or Ragged
     targets: Any
     first_pieces: Array | None = None  # of each row, then the number of pieces; None if each row is one piece
     notes: Any = None  # what scoring needs beside the targets

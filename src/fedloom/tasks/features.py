@@ -11,17 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedloom.data.images import pixels
+from fedloom.data.images import is_lazy, pixels, tried_files
 from fedloom.data.roles import holds_images, loosely
 from fedloom.data.table import Array, Table, natural_order
 from fedloom.data.units import check_unit
 from fedloom.errors import FedloomError
 from fedloom.tasks import statistics
+from fedloom.tasks.examples import LazyPixels
 from fedloom.tasks.holder import categories
 from fedloom.tasks.statistics import Survey
 
 _SLICE_VALUES = 1 << 20
 _FAR_DEVIATIONS = 50
+_GLANCE_IMAGES = 32
 
 
 @dataclass(frozen=True)
@@ -52,17 +54,19 @@ class ImageFeatures:
     def blank(self, rows: int) -> Array:
         return np.zeros((rows, *self.shape[1:], self.shape[0]), np.uint8 if self.from_bytes else np.float32)
 
-    def encode(self, table: Table) -> Array:
+    def encode(self, table: Table) -> Array | LazyPixels:
         # A run has one image column, whatever another file calls it.
         images = [name for name in table.columns if holds_images(table, name)] if not table.find(self.column) else []
-        values = pixels(table, images[0] if len(images) == 1 else self.column, self.shape, self.deep)
+        name = images[0] if len(images) == 1 else self.column
+        lazy = is_lazy(table, name, self.shape, self.deep)
+        values = pixels(table.take(slice(_GLANCE_IMAGES)) if lazy else table, name, self.shape, self.deep)
         trained_on_fractions = max(self.mean) + max(self.std) <= 2
         if (values.dtype == np.uint8) != self.from_bytes and (values.max() <= 1.5) != trained_on_fractions:
             raise FedloomError(
                 f"{table.name}: pixels run to {values.max():.3g}, but to {1 if trained_on_fractions else 255} "
                 "in the training images. Scale them alike."
             )
-        return values
+        return LazyPixels(tried_files(table, name), self.shape, self.deep) if lazy else values
 
     def tensor(self, rows: Array, device: torch.device) -> Tensor:
         shift, factor = self._affine.to(device)

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from fedloom.data.answers import gold_answers
+from fedloom.data.images import pixel_blocks
 from fedloom.data.partitions import Population
 from fedloom.data.roles import loosely
 from fedloom.data.table import Array, Table, Text
@@ -34,7 +35,7 @@ class _Names(NamedTuple):
 
 
 class Holder:
-    """Questions name no column, so they reach only those of the layout. Images must be decoded already."""
+    """Questions name no column, so they reach only those of the layout."""
 
     def __init__(self, table: Table, layout: Layout, population: Population | None = None) -> None:
         """With a `population`, it answers for all of its clients."""
@@ -60,15 +61,17 @@ class Holder:
         return squares * wanted
 
     def pixels(self) -> tuple[int, Array, Array]:
-        images = self._table.numbers(self._layout.inputs[0].name)
-        channels = images.shape[3]
-        flat = images.reshape(len(images), -1)
-        sums = np.zeros((2, flat.shape[1]))
-        for start in range(0, len(flat), 64):  # few enough for float32 to sum squared bytes exactly
-            block: Array = flat[start : start + 64].astype(np.float32 if flat.dtype == np.uint8 else np.float64)
+        field = self._layout.inputs[0]
+        channels, height, width = field.shape
+        sums = np.zeros((2, channels * height * width))
+        for images in pixel_blocks(self._table, field.name, field.shape, field.kind == "deep"):
+            # A block has few enough images for float32 to sum squared bytes exactly.
+            block: Array = images.reshape(len(images), -1).astype(
+                np.float32 if images.dtype == np.uint8 else np.float64
+            )
             sums += block.sum(axis=0), np.einsum("ij,ij->j", block, block)
         total, squares = sums.reshape(2, -1, channels).sum(axis=1)
-        return images.size // channels, total, squares
+        return len(self._table) * height * width, total, squares
 
     def name_counts(self, subject: Subject, level: int, prefixes: Array) -> Array:
         """For each of the last level's sorted `prefixes`, a count for each way in which it can go on."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from fedloom.data.images import pixels
+from fedloom.data.images import is_lazy, pixels
 from fedloom.data.limits import MOST_CLASSES
 from fedloom.data.reading import Options
 from fedloom.data.roles import loosely
@@ -78,9 +78,9 @@ def _check_keys(data: Data, task: str) -> None:
 
 
 def with_images_decoded(table: Table, layout: Layout) -> Table:
-    if not (first := layout.inputs[0]).is_image:
-        return table
-    return table.replacing(first.name, pixels(table, first.name, first.shape, first.kind == "deep"))
+    first = layout.inputs[0]
+    wanted = table, first.name, first.shape, first.kind == "deep"
+    return table.replacing(first.name, pixels(*wanted)) if first.is_image and not is_lazy(*wanted) else table
 
 
 def declared_classes(data: Data) -> list[str] | None:

@@ -126,11 +126,13 @@ class Predictor(nn.Module):
         for piece in table.slices(_SLICE_VALUES, math.prod(features.shape)):
             encoded = features.encode(piece)
             if isinstance(features, TableFeatures) and not results:
+                assert isinstance(encoded, np.ndarray)
                 for surprise in features.surprises(piece, encoded):
                     log.warning(surprise)
-            size = max(2, _BATCH_VALUES // encoded[0].size)
+            size, rows = max(2, _BATCH_VALUES // math.prod(features.shape)), np.arange(len(encoded))
             for start in range(0, len(encoded), size):
-                results.append(self.network(features.tensor(encoded[start : start + size].copy(), device).contiguous()))
+                inputs = features.tensor(encoded.take(rows[start : start + size], axis=0), device)
+                results.append(self.network(inputs.contiguous()))
         return torch.cat(results)
 
 

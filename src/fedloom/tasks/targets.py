@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
 import torch
@@ -20,6 +20,9 @@ from fedloom.tasks.statistics import Survey
 
 Sums = dict[str, Any]
 LOWER_IS_BETTER = ("loss", "rmse", "mae", "perplexity")
+Shots = Literal["many", "medium", "few"]
+_USUAL_SHOTS = (20, 100)
+_LEAST_IMBALANCE = 5
 _AUC_BINS = 1 << 16
 _CONFUSION_CLASSES = 100
 
@@ -41,6 +44,7 @@ class Classes(ByRow):
     column: str
     names: list[str]
     kind: Literal["classes"] = "classes"
+    shots: list[Shots] | None = None  # of each class, where they are unequally common
     main_metric: ClassVar[str] = "accuracy"
 
     @property
@@ -49,7 +53,24 @@ class Classes(ByRow):
 
     @property
     def metric_names(self) -> list[str]:
-        return ["accuracy", "f1", *(["auc"] if self.outputs == 2 else []), "loss"]
+        return ["accuracy", "f1", *(["auc"] if self.outputs == 2 else []), "loss", *self._groups]
+
+    @property
+    def _groups(self) -> dict[str, list[bool]]:
+        members = {f"{group}_shot": [own == group for own in self.shots or ()] for group in get_args(Shots)}
+        return {name: own for name, own in members.items() if any(own)}
+
+    def grouped(self, sizes: Array, bounds: list[int] | None) -> Classes:
+        """Classes with fewer training rows than the first bound are few-shot, and with more than the second many-shot.
+
+        Where the usual bounds would leave an end of the tail empty, the range of sizes is cut in three, on a log scale.
+        """
+        least, most = max(1, sizes[sizes > 0].min(initial=sizes.max())), sizes.max()
+        if bounds is None and (self.outputs < 3 or most < _LEAST_IMBALANCE * least):
+            return self
+        fits_usual = least < _USUAL_SHOTS[0] and most > _USUAL_SHOTS[1]
+        low, high = bounds or (_USUAL_SHOTS if fits_usual else np.geomspace(least, most, 4)[1:3])
+        return replace(self, shots=["few" if size < low else "many" if size > high else "medium" for size in sizes])
 
     def blank(self, rows: int) -> Array:
         return np.zeros(rows, np.int64)
@@ -104,10 +125,16 @@ class Classes(ByRow):
         if "margins" in sums and actual.all():
             negatives, positives = sums["margins"].double()
             scores["auc"] = (positives * (negatives.cumsum(0) - negatives / 2)).sum() / actual.prod()
-        return {name: float(value) for name, value in (scores | {"loss": sums["loss"] / actual.sum()}).items()}
+        scores["loss"] = sums["loss"] / actual.sum()
+        scores |= {
+            name: right[own].sum() / actual[own].sum() for name, own in self._groups.items() if actual[own].any()
+        }
+        return {name: float(value) for name, value in scores.items()}
 
     def details(self, sums: Sums) -> dict[str, Any]:
         classes = class_details(self.names, *(sums[key].tolist() for key in ("actual", "predicted", "right")))
+        for entry, shots in zip(classes, self.shots or (), strict=False):
+            entry["shots"] = shots
         return {"classes": classes} | ({"confusion": sums["confusion"].tolist()} if "confusion" in sums else {})
 
 

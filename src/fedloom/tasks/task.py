@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fedloom.data.table import Array, Table
 from fedloom.models.architecture import Need
-from fedloom.tasks.augment import augment
+from fedloom.tasks.augment import augment, distort
 from fedloom.tasks.examples import Batch, Examples, laid_out
 from fedloom.tasks.features import Features, RawFeatures, TableFeatures
 from fedloom.tasks.own_task import OwnTarget
@@ -77,7 +77,10 @@ class Task:
             images = np.moveaxis(augment(np.moveaxis(planes, 1, 3), kind, rng), 3, 1).reshape(images.shape)
         else:
             images = augment(images, kind, rng)
-        return Batch(self.features.tensor(images, device), torch.from_numpy(examples.targets[rows]).to(device))
+        inputs = self.features.tensor(images, device)
+        if "strong" in kind:
+            inputs = distort(inputs.reshape(len(rows), -1, *inputs.shape[-2:]), rng).reshape(inputs.shape)
+        return Batch(inputs, torch.from_numpy(examples.targets[rows]).to(device))
 
 
 ClientScores = dict[int, tuple[int, dict[str, float]]]  # the rows scored and the scores, by client

@@ -59,6 +59,7 @@ class _Group:
     ) -> None:
         self.learner, self.model, self.lessons, self.schedules = learner, model, lessons, schedules
         self.recipe = lessons[0].recipe
+        self.own_losses = [own for lesson in lessons if (own := lesson.loss(learner.task.target.outputs)) is not None]
         shared = torch.bfloat16 if learner.execution.bf16 else torch.float32
         # A CPU compiles and keeps a kernel for each shape of bf16 product, and uneven clients make hundreds of shapes.
         self.dtype = shared if learner.execution.steady_cohorts or learner.device.type == "cuda" else torch.float32
@@ -162,9 +163,9 @@ class _Group:
         """Each client's mean loss."""
         target, flat_targets = self.learner.task.target, targets.flatten(0, 1)
         outputs = target.shaped(outputs.flatten(0, 1), flat_targets)
-        if (loss := self.recipe.loss) is not None:
-            pairs = zip(outputs.split(targets.shape[1]), targets, sizes, strict=True)
-            return torch.stack([loss(own[:size], wanted[:size]).reshape(()) for own, wanted, size in pairs])
+        if self.own_losses:
+            members = zip(self.own_losses, outputs.split(targets.shape[1]), targets, sizes, strict=False)
+            return torch.stack([loss(own[:size], wanted[:size]).reshape(()) for loss, own, wanted, size in members])
         by_row = target.row_losses(outputs, flat_targets).view(targets.shape[:2])
         if min(sizes) == by_row.shape[1]:
             return by_row.mean(1)

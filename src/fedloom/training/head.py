@@ -4,16 +4,16 @@ That is linear discriminant analysis. It needs only sums, so it can be masked, a
 are divided. Clients that hold few classes would otherwise each drag a random head their own way.
 """
 
-from typing import Any
-
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedloom.data.table import Array
 from fedloom.messages import Record
-from fedloom.tasks.examples import Examples
+from fedloom.tasks.examples import Batch, Examples
 from fedloom.training.learner import Learner
 from fedloom.training.network import Network
+from fedloom.training.probe import Probe
+from fedloom.training.rebalancing import Head
 from fedloom.weights import Weights
 
 _LEAST_SHRINKAGE = 0.01
@@ -28,24 +28,48 @@ class FeatureSums(Record):
     products: Tensor  # features x features
 
 
-def head_names(module: Any) -> tuple[str, ...]:
-    return tuple(name for name, _ in module.get_submodule(module.last_layer).named_parameters(module.last_layer))
+def head_names(module: nn.Module, last_layer: str) -> tuple[str, ...]:
+    """Of the weight and, if there is one that trains, the bias."""
+    return tuple(
+        name for name, own in module.get_submodule(last_layer).named_parameters(last_layer) if own.requires_grad
+    )
+
+
+def head_of(parameters: Tensor, learner: Learner) -> Head:
+    views = learner.network.split(parameters)
+    weight, *bias = (
+        views[name].cpu() for name in head_names(learner.network.module, str(learner.execution.last_layer))
+    )
+    return Head(weight, bias[0] if bias else None)
+
+
+def with_head(weights: Weights, network: Network, last_layer: str, head: Head) -> Weights:
+    parameters, start = weights.parameters.clone(), 0
+    fitted = dict(zip(head_names(network.module, last_layer), (head.weight, head.bias), strict=False))
+    for name, tensor in network.parameters.items():
+        place = parameters[start : (start := start + tensor.numel())]
+        if (value := fitted.get(name)) is not None:
+            place.copy_(value.flatten())
+    return weights.replace(parameters=parameters)
+
+
+def features_of(learner: Learner, weights: Weights, examples: Examples, rows: Array) -> Batch:
+    probe = Probe(learner.model(weights), str(learner.execution.last_layer))
+    with learner.autocast():
+        joined, targets = learner.outputs_of(probe, examples, rows)
+    return Batch(probe.apart(joined)[1], targets)
 
 
 def feature_sums(learner: Learner, weights: Weights, examples: Examples, rows: Array) -> FeatureSums:
-    module: Any = learner.network.module
-    head = module.get_submodule(module.last_layer)
+    classes, width = head_of(weights.parameters, learner).weight.shape
     counts, totals, products = (
-        torch.zeros(shape, dtype=torch.float64)
-        for shape in (len(head.weight), head.weight.shape, [head.in_features] * 2)
+        torch.zeros(shape, dtype=torch.float64) for shape in (classes, (classes, width), (width, width))
     )
-    # With its input as its output, the model pools the features just as it would the logits.
-    with head.register_forward_hook(lambda _, inputs, __: inputs[0]), learner.autocast():
-        for start in range(0, len(rows), _ROWS_AT_ONCE):
-            features, targets = learner.outputs(weights, examples, rows[start : start + _ROWS_AT_ONCE])
-            counts += targets.bincount(minlength=len(counts))
-            totals.index_add_(0, targets, features := features.double())
-            products.addmm_(features.T, features)
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        features, targets = features_of(learner, weights, examples, rows[start : start + _ROWS_AT_ONCE])
+        counts += targets.bincount(minlength=len(counts))
+        totals.index_add_(0, targets, features := features.double())
+        products.addmm_(features.T, features)
     return FeatureSums(counts, totals, products)
 
 
@@ -74,15 +98,9 @@ def discriminant(sums: FeatureSums) -> tuple[Tensor, Tensor]:
     return scale * weight, -scale * (distances / 2 + weight @ centre) + (counts.clamp(min=0.5) / rows).log()
 
 
-def with_fitted_head(weights: Weights, network: Network, sums: FeatureSums) -> Weights:
-    names, (weight, bias) = head_names(network.module), discriminant(sums)
+def with_fitted_head(weights: Weights, network: Network, last_layer: str, sums: FeatureSums) -> Weights:
+    names, (weight, bias) = head_names(network.module, last_layer), discriminant(sums)
     if len(names) == 1:  # no bias, so it goes into the direction in which the features are nearest to constant
         moments = sums.products + 1e-6 * sums.products.diagonal().mean() * torch.eye(len(sums.products))
         weight = weight + bias.outer(torch.linalg.solve(moments, sums.totals.sum(0)))
-    parameters, start = weights.parameters.clone(), 0
-    fitted = dict(zip(names, (weight, bias), strict=False))
-    for name, tensor in network.parameters.items():
-        place = parameters[start : (start := start + tensor.numel())]
-        if name in fitted:
-            place.copy_(fitted[name].flatten())
-    return weights.replace(parameters=parameters)
+    return with_head(weights, network, last_layer, Head(weight, bias))

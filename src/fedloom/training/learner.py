@@ -1,9 +1,10 @@
 """One model on one device: trains it for one client at a time, and scores it."""
 
 import contextlib
+import dataclasses
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,8 +22,10 @@ from fedloom.training.changes import Changes, DenseBlock
 from fedloom.training.layers import Noise, speed_up
 from fedloom.training.lesson import Lesson, Recipe, Trained
 from fedloom.training.lookup import narrowed, word_table_name
+from fedloom.training.losses import ClassLoss
 from fedloom.training.network import Network
-from fedloom.training.optimizer import Optimizer
+from fedloom.training.optimizer import Memory, Optimizer
+from fedloom.training.probe import frozen_copy
 from fedloom.training.profile import Profile
 from fedloom.weights import Weights
 
@@ -40,6 +43,7 @@ class Execution:
     profile: Profile
     steady_cohorts: bool  # every round trains the same number of clients of one size
     user_code: bool  # which may draw from numpy's and Python's global generators
+    last_layer: str | None = None  # of a classifier that ends in a linear one
 
 
 class Learner:
@@ -54,13 +58,14 @@ class Learner:
 
     def train(self, lesson: Lesson) -> Trained:
         network, batches = self.network, self.schedule(lesson)
-        losses = self._descend(lesson, batches)
+        own = dataclasses.replace(lesson.recipe, loss=lesson.loss(self.task.target.outputs))
+        losses, memory = self._descend(dataclasses.replace(lesson, recipe=own), batches)
         end = network.read()
         changes = Changes([DenseBlock(end.parameters.sub_(lesson.weights.parameters)[None])], torch.device("cpu"))
         statistics = lesson.weights.statistics_until(end.buffers, end.counters)
-        return summarise(lesson, batches, LazyVector(changes, 0), statistics, losses)
+        return summarise(lesson, batches, LazyVector(changes, 0), statistics, losses, memory)
 
-    def _descend(self, lesson: Lesson, batches: list[Array]) -> list[float]:
+    def _descend(self, lesson: Lesson, batches: list[Array]) -> tuple[list[float], Memory | None]:
         network, recipe = self.network, lesson.recipe
         module = self.model(lesson.weights)
         losses = []
@@ -70,13 +75,13 @@ class Learner:
                 [recipe.rule.embedding_gain if n == self._word_table else 1 for n in named],
             )
             shifts = None if lesson.shift is None else list(map(network.split(lesson.shift).__getitem__, named))
-            optimizer = Optimizer(recipe.rule, tensors, shifts, stacked=False, gains=gains)
+            optimizer = Optimizer(recipe.rule, tensors, shifts, stacked=False, gains=gains, memory=lesson.memory)
             for step, rows in enumerate(batches if tensors else batches[:1]):
                 loss, gradients = self._gradients(lesson, module, rows, tensors)
                 optimizer.step(gradients, recipe.rate_share(step, len(batches)))
                 del gradients  # or they would stay beside the next step's
                 losses.append(loss)
-        return torch.stack(losses).tolist()
+        return torch.stack(losses).tolist(), lesson.memory and optimizer.memory()
 
     def _gradients(
         self, lesson: Lesson, module: nn.Module, rows: Array, tensors: list[Tensor]
@@ -84,7 +89,8 @@ class Learner:
         """The batch's loss and gradients. Long texts go through the model in parts, which bounds the memory."""
         recipe, losses = lesson.recipe, []
         most = _STEP_VALUES * (8 if self.device.type == "cuda" else 1) // max(1, self.execution.profile.activations)
-        parts = [(rows, 1.0)] if recipe.step or recipe.loss else self.task.parts(lesson.examples, rows, most)
+        needs_whole = recipe.step or (recipe.loss and not isinstance(recipe.loss, ClassLoss))
+        parts = [(rows, 1.0)] if needs_whole else self.task.parts(lesson.examples, rows, most)
         for part, share in parts:
             with self.autocast(), self.steady_norms(module, len(part)):
                 loss = training_loss(self.task, recipe, module, *self.begin_step(lesson, part))
@@ -106,6 +112,8 @@ class Learner:
         return self.network.module.train()
 
     def schedule(self, lesson: Lesson) -> list[Array]:
+        if lesson.batches is not None:
+            return lesson.batches
         examples, recipe = lesson.examples, lesson.recipe
         batches = recipe.batches(
             pieces := examples.pieces(lesson.rows), lesson.rng, no_single_rows=self._has_batch_norm
@@ -121,7 +129,10 @@ class Learner:
     def begin_step(self, lesson: Lesson, rows: Array) -> Batch:
         """The step's batch. Whatever is drawn at random from here on comes from this lesson's stream."""
         self.draw_from(lesson.rng)
-        batch = self.task.augmented_batch(lesson.examples, rows, self.device, lesson.recipe.augment, lesson.rng)
+        return self.view(lesson.examples, rows, lesson.recipe.augment, lesson.rng)
+
+    def view(self, examples: Examples, rows: Array, augment: str, rng: np.random.Generator) -> Batch:
+        batch = self.task.augmented_batch(examples, rows, self.device, augment, rng)
         return Batch(laid_out(batch.inputs, self.execution.profile.channels_last), batch.targets)
 
     def draw_from(self, rng: np.random.Generator) -> None:
@@ -133,10 +144,38 @@ class Learner:
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         return torch.autocast(self.device.type, torch.bfloat16) if self.execution.bf16 else contextlib.nullcontext()
 
+    def frozen(self, weights: Weights) -> nn.Module:
+        """A module of its own that holds these weights, and only predicts. Run it under `autocast`."""
+        return frozen_copy(self.model(weights), self.execution.bf16, self.execution.profile.channels_last)
+
     @torch.no_grad()
+    def with_fresh_statistics(self, weights: Weights, batches: Iterable[Batch]) -> Weights:
+        """BatchNorm's statistics become their mean over the batches."""
+        module = self.model(weights)
+        norms = {
+            layer: layer.momentum for layer in module.modules() if isinstance(layer, _BatchNorm) and layer.training
+        }
+        if not norms:
+            return weights
+        try:
+            module.eval()  # as it will be scored: dropout would widen the spread
+            for count, (inputs, targets) in enumerate((own for own in batches if len(own.targets) > 1), 1):
+                for layer in norms:
+                    layer.train().momentum = 1 / count
+                with self.autocast():
+                    self.task.outputs(module, inputs, targets)
+        finally:
+            for layer, momentum in norms.items():
+                layer.momentum = momentum
+        return weights.replace(buffers=self.network.read().buffers)
+
     def outputs(self, weights: Weights, examples: Examples, rows: Array) -> Batch:
         """The model's outputs and the targets. Always in fp32, as the exported model will run."""
-        module, profile = self.model(weights).eval(), self.execution.profile
+        return self.outputs_of(self.model(weights), examples, rows)
+
+    @torch.no_grad()
+    def outputs_of(self, module: nn.Module, examples: Examples, rows: Array) -> Batch:
+        module, profile = module.eval(), self.execution.profile
         budget = _SCORING_VALUES * (64 if self.device.type == "cuda" else 1)
         size = min(1024, max(16, budget // max(1, profile.activations)))
         return self.task.outcomes(module, examples, rows, size, profile.channels_last)
@@ -146,7 +185,9 @@ class Learner:
 
     def _can_narrow(self, lesson: Lesson) -> bool:
         """Nothing moves, or looks up, the words that the lesson's texts lack."""
-        return not (lesson.recipe.rule.weight_decay or lesson.recipe.step) and lesson.shift is None
+        return (
+            not (lesson.recipe.rule.weight_decay or lesson.recipe.step) and lesson.shift is None and not lesson.memory
+        )
 
     @contextlib.contextmanager
     def _trainable(self, lesson: Lesson, batches: list[Array]) -> Iterator[dict[str, Tensor]]:
@@ -183,7 +224,12 @@ def training_loss(task: Task, recipe: Recipe, module: nn.Module, inputs: Tensor,
 
 
 def summarise(
-    lesson: Lesson, batches: list[Array], change: LazyVector, statistics: Tensor, losses: list[float]
+    lesson: Lesson,
+    batches: list[Array],
+    change: LazyVector,
+    statistics: Tensor,
+    losses: list[float],
+    memory: Memory | None = None,
 ) -> Trained:
     mean = sum(loss * len(rows) for loss, rows in zip(losses, batches, strict=False)) / sum(map(len, batches))
     return Trained(
@@ -195,6 +241,7 @@ def summarise(
         lesson.recipe.rule,
         mean,
         losses[0],
+        memory,
     )
 
 

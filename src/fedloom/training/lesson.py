@@ -1,17 +1,21 @@
 """A request for local training and its result, which both executors share."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
 from fedloom.data.table import Array
+from fedloom.errors import FedloomError, suggest
 from fedloom.messages import LazyVector, Weighted
 from fedloom.tasks.examples import Examples
-from fedloom.training.optimizer import StepRule
+from fedloom.training.losses import ClassLoss
+from fedloom.training.optimizer import Memory, StepRule, cosine_share
 from fedloom.weights import Update, Weights
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # (outputs, targets) to the batch's mean loss
@@ -32,10 +36,11 @@ class Recipe:
     warmup: float | None = None  # with it, the rate rises over this share of the steps, then falls to zero
     by_length: bool = False
     held: tuple[str, ...] = ()  # parameters that do not train
+    cosine: bool = False  # the rate falls to zero along a cosine
 
     @property
     def can_share_steps(self) -> bool:
-        return self.step is None and self.warmup is None and not self.held
+        return self.step is None and self.warmup is None and not (self.held or self.cosine)
 
     def batches(self, rows: Array, rng: np.random.Generator, no_single_rows: bool) -> list[Array]:
         """The rows of each step. Every pass is shuffled anew and ends with its remainder."""
@@ -52,13 +57,28 @@ class Recipe:
 
     def rate_share(self, step: int, steps: int) -> float:
         if self.warmup is None:
-            return 1.0
+            return cosine_share(step, steps) if self.cosine else 1.0
         rising = math.ceil(self.warmup * steps)
         return (step + 1) / rising if step < rising else (steps - step) / (steps - rising + (rising > 0))
 
     def rows_seen(self, rows: Array) -> Array:
         """About how many rows clients of these sizes go through."""
         return self.steps * np.minimum(rows, self.batch_size) if self.steps else rows * (self.epochs or 1)
+
+
+def adjusted(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
+    if not changes:
+        return recipe
+    rule_keys, recipe_keys = vars(recipe.rule).keys() - {"name"}, vars(recipe).keys() - {"rule"}
+    for key in changes.keys() - rule_keys - recipe_keys:
+        raise FedloomError(
+            f"train() has no setting {key!r}. {suggest(key, sorted(rule_keys | recipe_keys), 'settings')}"
+        )
+    rule = dataclasses.replace(recipe.rule, **{key: changes[key] for key in changes.keys() & rule_keys})
+    # Choosing one of a pair puts the other aside.
+    displaced: dict[str, Any] = {"steps": None} if "epochs" in changes else {}
+    displaced |= {"step": None} if "loss" in changes else {}
+    return dataclasses.replace(recipe, rule=rule, **displaced | {k: changes[k] for k in changes.keys() & recipe_keys})
 
 
 @dataclass(frozen=True)
@@ -69,6 +89,12 @@ class Lesson:
     rng: np.random.Generator
     recipe: Recipe
     shift: Tensor | None = None  # added to every gradient
+    batches: list[Array] | None = None  # each step's rows, in place of the recipe's passes
+    memory: Memory | None = None  # of the optimiser
+
+    def loss(self, classes: int) -> Loss | None:
+        loss = self.recipe.loss
+        return loss.for_rows(self.examples.targets[self.rows], classes) if isinstance(loss, ClassLoss) else loss
 
 
 @dataclass(frozen=True)
@@ -83,6 +109,7 @@ class Trained:
     rule: StepRule
     loss: float  # mean over the rows seen
     first_loss: float  # of the starting weights, on the first batch
+    memory: Memory | None = None  # of the optimiser, if the lesson began with one
 
     @property
     def lr(self) -> float:

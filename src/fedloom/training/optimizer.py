@@ -4,12 +4,15 @@ torch.optim is not used because it imports torch's compiler, which costs more th
 the batched executor steps tensors whose first dimension shrinks as clients finish.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
+
+from fedloom.messages import Record
 
 _ADAM: dict[str, Any] = {
     "beta1": 0.9,
@@ -39,6 +42,17 @@ class StepRule:
         return steps + rho * total if self.nesterov else total
 
 
+class Memory(Record):
+    """What an optimiser has gathered, for one that is to go on from there."""
+
+    steps: int = 0
+    moments: dict[str, list[Tensor]] | None = None
+
+
+def cosine_share(step: int, steps: int) -> float:
+    return (1 + math.cos(math.pi * step / steps)) / 2
+
+
 class Optimizer:
     def __init__(
         self,
@@ -47,6 +61,7 @@ class Optimizer:
         shifts: Sequence[Tensor] | None,
         stacked: bool,
         gains: Sequence[float] | None = None,
+        memory: Memory | None = None,
     ) -> None:
         """`shifts` are added to the gradients at every step. If `stacked`, the first dimension is the client.
 
@@ -54,7 +69,7 @@ class Optimizer:
         """
         self._gains = list(gains or [1] * len(tensors))
         self._rule, self._stacked = rule, stacked
-        self._steps = 0
+        self._steps = memory.steps if memory else 0
         self._state = {"values": [tensor.detach() for tensor in tensors]}
         if rule.pull:
             self._state["starts"] = [tensor.detach().clone() for tensor in tensors]
@@ -65,6 +80,12 @@ class Optimizer:
             ]
         moments = ["first", "second"] if rule.name != "sgd" else ["first"] if rule.momentum else []
         self._state |= {name: [torch.zeros_like(tensor) for tensor in tensors] for name in moments}
+        for name, kept in ((memory and memory.moments) or {}).items():
+            torch._foreach_copy_(self._state[name], [own.to(tensors[0].device) for own in kept])
+
+    def memory(self) -> Memory:
+        kept = [name for name in ("first", "second") if name in self._state]
+        return Memory(self._steps, {name: [own.cpu().contiguous() for own in self._state[name]] for name in kept})
 
     def keep_first(self, count: int) -> None:
         """From now on, steps only the first `count` entries of each tensor."""

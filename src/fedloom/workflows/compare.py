@@ -12,6 +12,7 @@ from fedloom.engine import defaults, stopping
 from fedloom.engine.execute import DatasetCache
 from fedloom.engine.gathering import gather
 from fedloom.engine.parts import Given, choose_parts
+from fedloom.engine.server_needs import check_named
 from fedloom.errors import DivergedError, FedloomError
 from fedloom.job.loading import LoadedJob, dotted, load_job, naming_job
 from fedloom.job.schema import TEXT_TASKS, Job
@@ -20,7 +21,8 @@ from fedloom.launch import launch
 from fedloom.progress import Display
 from fedloom.runs.folder import RunFolder
 from fedloom.workflows.entries import Entry, Settings, combinations, described, entries_of, folder_name, full_key
-from fedloom.workflows.results import RESULT_FILES, Comparison, Row, Trial
+from fedloom.workflows.result_files import RESULT_FILES, write_results
+from fedloom.workflows.results import Comparison, Row, Trial
 
 log = logging.getLogger("fedloom")
 
@@ -52,7 +54,7 @@ def compare(
         runner = _Runner(job, dict(overrides or {}), algorithms, dict(sweep or {}), folder / "runs", progress)
         rows = [runner.row(cell, seeds) for cell in runner.cells]
     comparison = Comparison(rows)
-    comparison.write(folder)
+    write_results(comparison, folder)
     return comparison
 
 
@@ -108,6 +110,7 @@ class _Runner:
                 raise JobError(f"{clash.pop()} is swept, but entry {cell.entry.name} sets it too. Remove one.")
             for choice in cell.entry.grid:
                 parts = choose_parts(self._loaded(cell, choice, job.seed), Given())
+                check_named(parts)
                 taken |= {f"algorithm.{name}" for name in type(parts.algorithm).model_fields}
                 wants_validation |= len(cell.entry.grid) > 1 or defaults.stops_early(parts.job)
         for key in {*self._parameters, *filter(_is_parameter, self.cells[0].point)} - taken:

@@ -11,11 +11,12 @@ from typing import Any
 from fedloom import plugins
 from fedloom.errors import FedloomError
 from fedloom.job.loading import dotted, parse_value
-from fedloom.job.schema import Job
+from fedloom.job.schema import Job, Server
 from fedloom.job.settings import JobError
 
 Settings = dict[str, Any]
-_SPLIT_KEYS = ("seed", "data.", "server.", "clients.count", "clients.partition", "stop.metric")
+_SPLIT_KEYS = ("seed", "data.", "clients.count", "clients.partition", "stop.metric")
+_SERVER_ROW_KEYS = {f"server.{key}" for key in Server().row_settings}
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,6 @@ def _entry(job: Job, name: str, label: str) -> Entry:
         algorithm = job.algorithm.model_dump() | algorithm
     settings = {"algorithm": algorithm} | dict(dotted(table))
     for key in (*settings, *dict(dotted(grid))):
-        if key.startswith(_SPLIT_KEYS):
+        if key.startswith(_SPLIT_KEYS) or key in _SERVER_ROW_KEYS:
             raise JobError(f"compare.{name} sets {key}, but all entries share one split. Use --sweep or --set for it.")
     return Entry(label, settings, combinations(dict(dotted(grid))))

@@ -14,6 +14,7 @@ from fedloom.data.table import Array, Table
 from fedloom.data.writing import write_parquet
 from fedloom.engine.dataset import encode
 from fedloom.engine.parts import Given, choose_parts, for_task
+from fedloom.engine.server_data import UNLABELED
 from fedloom.engine.splitting import Division, divide
 from fedloom.errors import FedloomError
 from fedloom.job.loading import load_job, naming_job
@@ -90,7 +91,11 @@ def _write(folder: Path, job: Job, division: Division, tables: dict[str, Table])
     values["data"] |= {} if "test" in paths else {"test_fraction": 0.0}
     values["data"] |= {"classes": division.classes.names} if division.classes else {}
     values["clients"] = division.clients.model_dump(exclude={"count"}) | {"partition": {"name": "file"}}
-    values["server"] = {"labeled": write("server.parquet", tables["server"])} if "server" in tables else {}
+    values["server"] = job.server.model_dump(exclude=set(job.server.row_settings), exclude_none=True)
+    values["server"] |= {"labeled": write("server.parquet", tables["server"])} if "server" in tables else {}
+    if UNLABELED in tables:
+        columns.remove(data.label)  # rows that were held out must not take their labels along
+        values["server"]["unlabeled"] = write("server-unlabeled.parquet", tables[UNLABELED])
     write_atomically(
         folder / "job.toml", [job_text({key: value for key, value in values.items() if value != {}}).encode()]
     )

@@ -1,8 +1,7 @@
-"""The results of a comparison, as numbers and in each written form."""
+"""The results of a comparison, as numbers and tables."""
 
 import itertools
 import math
-import re
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,25 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from fedloom.data.writing import write_csv
 from fedloom.job.loading import dotted
-from fedloom.report import charts
-from fedloom.report.page import render
-from fedloom.storage import write_atomically
 from fedloom.tasks.targets import LOWER_IS_BETTER
 from fedloom.workflows.entries import Settings, described, shown
 
-RESULT_FILES = ("report.html", "results.csv", "clients.csv", "results.tex")
-_BOUNDS = {"local": "alone", "centralized": "pooled"}
-_TEX = {character: rf"\{character}" for character in "&%$#_{}"} | {"±": r"$\pm$"}
-_TEX |= {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": "$<$",
-    ">": "$>$",
-    "[": "{[}",
-}
+_BOUNDS = {"local": "alone", "centralized": "pooled", "server-only": "server alone"}
 
 
 @dataclass(frozen=True)
@@ -80,6 +65,11 @@ class Row:
     def role(self) -> str:
         return _BOUNDS.get(self.trials[0].job["algorithm"]["name"], "federated")
 
+    @property
+    def server_labels(self) -> int | None:
+        """How many the method used. None where the server has none."""
+        return next((own["server_labels"] for own in self.summaries if "server" in own["rows"]), None)
+
     def score(self, metric: str) -> Spread | None:
         return Spread.of(summary["test"].get(metric) for summary in self.summaries)
 
@@ -110,6 +100,10 @@ class Comparison:
     def points(self) -> list[list[Row]]:
         return [list(rows) for _, rows in itertools.groupby(self.rows, lambda row: described(row.point))]
 
+    @property
+    def _has_server_labels(self) -> bool:
+        return any(row.server_labels is not None for row in self.rows)
+
     def differences(self, row: Row) -> Settings:
         """The row's settings that are not those of every entry beside it."""
         peers = [dict(dotted(peer.trials[0].job)) for peer in self.rows if peer.point == row.point]
@@ -132,6 +126,7 @@ class Comparison:
                 record |= {metric: spread and spread.mean, f"{metric}_std": spread and spread.std}
             records.append(
                 record
+                | ({"server_labels": row.server_labels} if self._has_server_labels else {})
                 | {"seeds": len(row.summaries), "diverged_seeds": " ".join(map(str, row.diverged))}
                 | {key: row.mean_of(key) for key in ("rounds", "seconds", "bytes_up", "bytes_down")}
                 | {"settings": described(self.differences(row))}
@@ -145,6 +140,7 @@ class Comparison:
             "entry",
             *self.rows[0].point,
             *metrics,
+            *["server labels"] * self._has_server_labels,
             "seconds",
             "MB",
             *["diverged seeds"] * any_diverged,
@@ -156,6 +152,7 @@ class Comparison:
             lines.append(
                 [row.name, *map(shown, row.point.values())]
                 + [str(row.score(metric) or "-") for metric in metrics]
+                + [{None: "-", 0: "no"}.get(row.server_labels) or f"{row.server_labels:,}"] * self._has_server_labels
                 + (["-", "-"] if seconds is None or sent is None else [f"{seconds:.1f}", f"{sent / 1e6:,.1f}"])
                 + [" ".join(map(str, row.diverged))] * any_diverged
                 + [described(self.differences(row))]
@@ -164,7 +161,7 @@ class Comparison:
 
     def client_table(self, rows: list[Row]) -> dict[str, Any] | None:
         """For each client: alone, federated and pooled."""
-        ordered = sorted(rows, key=lambda row: ["alone", "federated", "pooled"].index(row.role))
+        ordered = sorted(rows, key=lambda row: ["alone", "server alone", "federated", "pooled"].index(row.role))
         listed = {
             c["client"]: c
             for row in reversed(ordered)
@@ -194,122 +191,3 @@ class Comparison:
             "verdict": verdict,
             "own_rows": any(line["own_rows"] for line in lines),
         }
-
-    def write(self, folder: Path) -> None:
-        records = self.records()
-        write_csv(folder / "results.csv", list(records[0]), [list(record.values()) for record in records])
-        write_csv(
-            folder / "clients.csv",
-            ["sweep", "client", "training_rows", "test_rows", "entry", self.metric, f"{self.metric}_std"],
-            [
-                [described(rows[0].point), line["name"], line["rows"], line["test_rows"], column, score.mean, score.std]
-                for rows in self.points
-                if (table := self.client_table(rows))
-                for line in table["lines"]
-                for column, score in zip(table["columns"], line["scores"], strict=True)
-                if score
-            ],
-        )
-        write_atomically(folder / "results.tex", [self._latex().encode()])
-        write_atomically(folder / "report.html", [self._page(folder).encode()])
-
-    def _latex(self) -> str:
-        header, lines = self.table()
-        top, *body = [
-            " & ".join(re.sub(r".", lambda c: _TEX.get(c[0], c[0]), cell) for cell in line) + r" \\"
-            for line in (header, *lines)
-        ]
-        columns = "l" + "r" * (len(header) - 2) + "l"
-        return "\n".join(
-            [
-                "% Needs the booktabs package.",
-                rf"\begin{{tabular}}{{{columns}}}",
-                r"\toprule",
-                top,
-                r"\midrule",
-                *body,
-                r"\bottomrule",
-                r"\end{tabular}",
-                "",
-            ]
-        )
-
-    def _page(self, folder: Path) -> str:
-        header, lines = self.table()
-        palette = charts.colours(len(self.points[0]))
-        sections = [
-            {
-                "title": described(rows[0].point),
-                "charts": self._curves(rows),
-                "clients": self.client_table(rows),
-                "grids": [
-                    (
-                        row.name,
-                        described(trial.choice),
-                        trial.summary and trial.summary["validation"][self.metric],
-                        trial is row.trials[0],
-                    )
-                    for row in rows
-                    for trial in row.grid
-                ],
-            }
-            for rows in self.points
-        ]
-        return render(
-            "compare.html",
-            header=header,
-            lines=lines,
-            links=[
-                row.trials[0].summary and (row.trials[0].folder / "report.html").relative_to(folder).as_posix()
-                for row in self.rows
-            ],
-            metric=self.metric,
-            seeds=len(self.rows[0].trials),
-            legend=[(row.name, colour) for row, colour in zip(self.points[0], palette, strict=True)],
-            sweep=self._sweep_chart(),
-            sections=sections,
-            failures=[
-                (row.name, described(row.point), trial.seed, trial.failure)
-                for row in self.rows
-                for trial in row.trials
-                if trial.failure
-            ],
-        )
-
-    def _curves(self, rows: list[Row]) -> list[str]:
-        by_round: list[charts.Band] = []
-        by_bytes: list[charts.Band] = []
-        for row in rows:
-            scores: dict[int, list[tuple[float, float]]] = {}
-            for trial in (trial for trial in row.trials if trial.summary):
-                sent = itertools.accumulate(line["bytes_up"] + line["bytes_down"] for line in trial.history)
-                for line, so_far in zip(trial.history, sent, strict=True):
-                    if (score := line.get("test", {}).get(self.metric)) is not None:
-                        scores.setdefault(line["round"], []).append((score, so_far / 1e6))
-            rounds = sorted(scores)
-            means, megabytes = (np.array([np.mean([pair[k] for pair in scores[r]]) for r in rounds]) for k in (0, 1))
-            spreads = np.array(
-                [np.std([pair[0] for pair in scores[r]], ddof=min(1, len(scores[r]) - 1)) for r in rounds]
-            )
-            by_round.append((np.array(rounds), means, spreads))
-            by_bytes.append((megabytes, means, spreads) if megabytes.any() else (np.empty(0),) * 3)
-        panels = {"round": by_round, "megabytes sent, both ways": by_bytes}
-        return [
-            charts.bands(b, label, f"test {self.metric}") for label, b in panels.items() if any(len(x) for x, _, _ in b)
-        ]
-
-    def _sweep_chart(self) -> str | None:
-        if len(self.points) < 2:
-            return None
-        curves: list[charts.Band] = []
-        for rows in zip(*self.points, strict=True):
-            scores = [row.score(self.metric) or Spread(math.nan, None) for row in rows]
-            curves.append(
-                (
-                    np.arange(1, len(rows) + 1),
-                    np.array([s.mean for s in scores]),
-                    np.array([s.std or 0 for s in scores]),
-                )
-            )
-        ticks = [", ".join(map(shown, rows[0].point.values())) for rows in self.points]
-        return charts.bands(curves, ", ".join(self.rows[0].point), f"test {self.metric}", ticks)

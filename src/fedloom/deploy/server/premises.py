@@ -12,8 +12,9 @@ from fedloom.data.sources import load_files
 from fedloom.data.table import Table
 from fedloom.deploy.terms import Terms, shared_part
 from fedloom.engine import defaults
-from fedloom.engine.gathering import text_columns
+from fedloom.engine.gathering import key_of, text_columns
 from fedloom.engine.parts import Given, Parts, choose_parts
+from fedloom.engine.server_data import UNLABELED, fitted_to
 from fedloom.engine.splitting import Division, set_unlabelled_aside
 from fedloom.job.loading import LoadedJob
 from fedloom.job.schema import Data
@@ -44,10 +45,14 @@ def premises_of(loaded: LoadedJob) -> Premises:
     runtime = job.runtime if job.runtime.has_sites else job.runtime.model_copy(update={"name": "grpc"})
     loaded = dataclasses.replace(loaded, job=job.model_copy(update={"runtime": runtime}))
     parts = choose_parts(loaded, Given())
-    if job.data.imbalance > 1 or job.server.labels_per_class:
+    if (
+        job.data.imbalance > 1
+        or job.server.labels_per_class
+        or (job.server.unlabeled_rows and not job.server.unlabeled)
+    ):
         raise JobError(
-            "data.imbalance and server.labels_per_class move rows, which only a simulation can do. Remove them; "
-            "server.labeled names a file of the server's own."
+            "data.imbalance, server.labels_per_class and server.unlabeled_rows move rows, which only a simulation can "
+            "do. Remove them; server.labeled and server.unlabeled name files of the server's own."
         )
     if not parts.job.privacy.secure_aggregation:
         log.warning(
@@ -61,10 +66,11 @@ def premises_of(loaded: LoadedJob) -> Premises:
         paths[split] = getattr(data, split)
     data = defaults.held_out(job, data.filled(scale=True), [split for split, own in paths.items() if own])
     options = Options(data, text_columns(data, None))
-    keys = {name: "server.labeled" if name == "server" else f"data.{name}" for name, own in paths.items() if own}
+    paths[UNLABELED] = job.server.unlabeled
+    keys = {name: key_of(name) for name, own in paths.items() if own}
     sources = {name: load_files(key, paths[name] or [], options) for name, key in keys.items()}
-    if sources:
-        data = _with_columns_of(data, next(iter(sources.values())).table, keep_order=parts.model is not None)
+    if labelled := [source.table for name, source in sources.items() if name != UNLABELED]:
+        data = _with_columns_of(data, labelled[0], keep_order=parts.model is not None)
     data = data.model_copy(update={"train": None})
     clients = job.clients.model_copy(update={"count": None, "partition": None})
     parts = dataclasses.replace(parts, job=parts.job.model_copy(update={"data": data, "clients": clients}))
@@ -72,18 +78,12 @@ def premises_of(loaded: LoadedJob) -> Premises:
     return Premises(loaded, parts, {name: source.table for name, source in sources.items()}, digests)
 
 
-def own_labelled(premises: Premises, layout: Layout) -> dict[str, Table]:
+def own_tables(premises: Premises, layout: Layout) -> dict[str, Table]:
     tables, label = premises.tables, layout.label.name
     data = premises.parts.job.data.model_copy(
         update={"task": layout.task, "label": label, "input": [f.name for f in layout.inputs]}
     )
-    if layout.task == "image-classification":  # formats name the label in their own ways
-        tables = {name: _with_label(table, label, premises.parts.job.data.label) for name, table in tables.items()}
-    return set_unlabelled_aside(data, tables, Options(data))
-
-
-def _with_label(table: Table, label: str, declared: str | None) -> Table:
-    return table if table.find(label) else table.replacing(label, table.column(declared or roles.guess_label(table)))
+    return set_unlabelled_aside(data, fitted_to(data, tables, premises.parts.job.server), Options(data))
 
 
 def _with_columns_of(data: Data, table: Table, keep_order: bool) -> Data:

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+
 from fedloom.data.table import column_key, natural_order
 from fedloom.deploy.protocol import FEWEST_ROWS, Columns, Labels, Statistic, printable
 from fedloom.deploy.server.hub import Hub
@@ -22,6 +24,7 @@ from fedloom.tasks.holder import COMMON
 from fedloom.tasks.layout import Layout, agree
 from fedloom.tasks.learning import checked_classes, declared_classes, distinct_classes, learn_task
 from fedloom.tasks.statistics import Survey, common_names
+from fedloom.tasks.targets import Classes, speller
 
 _STATISTIC_BYTES = 1 << 30
 _SOURCE = "The sites' data"
@@ -81,8 +84,9 @@ def prepare(hub: Hub, premises: Premises, run: str, grace: float) -> Agreement:
     data = with_layout(job.data, layout)
     classes = premises.classes if premises.division else declared_classes(data)
     panel = _Panel(hub, masked)
+    counts: dict[str, int] = {}
     if classes is None and layout.has_names:
-        classes = _find_classes(hub, Survey(layout, _Panel(hub, masked).ask), panel)
+        classes = list(counts := _find_classes(hub, Survey(layout, _Panel(hub, masked).ask), panel))
     hub.brief(Labels(classes), "checking its labels")
     _gather(hub, (), 0)
     rows = {split: count for split, count in panel.ask("sizes").items() if count}
@@ -91,6 +95,8 @@ def prepare(hub: Hub, premises: Premises, run: str, grace: float) -> Agreement:
             f"The sites have fewer than {FEWEST_ROWS} training rows in all, which statistics would give away."
         )
     target = checked_classes(layout.label.name, classes, _SOURCE) if classes else None
+    if target and data.has_classes:
+        target = _grouped(target, premises, counts, Survey(layout, panel.ask))
     task = learn_task(Survey(layout, panel.ask, FEWEST_ROWS), data, target, premises.parts.model_part, _SOURCE)
     hub.say(f"Preprocessing is from {listed(panel.sites or [])}.")
     for category in task.features.categories if isinstance(task.features, TableFeatures) else ():
@@ -99,6 +105,19 @@ def prepare(hub: Hub, premises: Premises, run: str, grace: float) -> Agreement:
         hub.say(printable(f"Classes: {listed(classes)}"))
     sites = hub.keys.roster().welcome()
     return Agreement(run, premises.terms, sites, len(sites), layout, classes, task.config(), rows)
+
+
+def _grouped(classes: Classes, premises: Premises, counts: dict[str, int], survey: Survey) -> Classes:
+    """Where the job declares the classes, the sites count them only if it asks for groups too."""
+    shots = premises.parts.job.data.shots
+    if premises.division and premises.division.classes:
+        return premises.division.classes
+    counts = counts or (common_names(survey, "label")[classes.column] if shots else {})
+    sizes, spelt = np.zeros(classes.outputs, np.int64), speller(classes.names)
+    for name, count in counts.items():
+        if (known := spelt(name)) is not None:
+            sizes[classes.names.index(known)] += count
+    return classes.grouped(sizes, shots)
 
 
 def _gather(hub: Hub, invited: Collection[str], grace: float) -> None:
@@ -134,11 +153,11 @@ def _outline(layout: Layout) -> tuple[Any, ...]:
     return layout.task, frozenset((column_key(field.name), field.kind) for field in layout.inputs)
 
 
-def _find_classes(hub: Hub, survey: Survey, panel: _Panel) -> list[str]:
+def _find_classes(hub: Hub, survey: Survey, panel: _Panel) -> dict[str, int]:
     names = list(counts := distinct_classes(common_names(survey, "label")[survey.layout.label.name]))
     if len(names) < 2:
         raise JobError(f"fewer than two labels occur {COMMON} times at all sites together. List them in data.classes.")
     hub.brief(Labels(names, list(counts.values())), "checking its labels")
     _gather(hub, (), 0)
     # A site whose labels did not fit has left, or has mapped them. Its spellings are no classes.
-    return [name for name, is_held in zip(names, panel.ask("holds", names), strict=True) if is_held]
+    return {name: counts[name] for name, is_held in zip(names, panel.ask("holds", names), strict=True) if is_held}

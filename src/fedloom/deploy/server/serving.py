@@ -17,7 +17,7 @@ from fedloom.deploy.route import Route
 from fedloom.deploy.server.door import Door
 from fedloom.deploy.server.hub import Alarm, Hub, MissingSites
 from fedloom.deploy.server.keys import KeyFolder
-from fedloom.deploy.server.premises import Premises, own_labelled
+from fedloom.deploy.server.premises import Premises, own_tables
 from fedloom.deploy.server.preparation import Agreement, prepare
 from fedloom.deploy.server.runtime import SiteRuntime
 from fedloom.deploy.terms import Terms, shared_part, unsent_digest
@@ -173,7 +173,7 @@ class Serving:
         nobody = Population(np.empty(0, np.int64), np.zeros(count + 1, np.int64))
         division = premises.division or Division(data, clients, None, nobody, np.empty(0), None, None, None)
         division = dataclasses.replace(division, data=data, client_names=agreement.sites)
-        examples = encode_tables(task, own_labelled(premises, agreement.layout))
+        examples = encode_tables(task, own_tables(premises, agreement.layout))
         if defaults.stops_early(job) and "validation" not in agreement.rows | examples:
             raise JobError("stopping is judged on validation rows, but the sites hold too few. Raise their share.")
         dataset = Dataset(division, task, examples, premises.digests, agreement.rows)

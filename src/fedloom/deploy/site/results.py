@@ -62,10 +62,12 @@ class Results:
         if "test" not in plan.work.examples:
             return
         loaded = work.localise(work.terms.job)
+        train = loaded.job.train
         changes = {
             "model": plan.job.model,
             "algorithm": Part(name="centralized"),
             "aggregation": Aggregation(),
+            "train": train.model_copy(update={"loss": None}) if train.loss == "ratio" else train,  # it needs the server
             "privacy": Privacy(),
             "runtime": loaded.job.runtime.model_copy(update={"name": "local"}),
         }
