@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,8 @@ class Measurement:
     total_seconds: float
     peak_megabytes: float
     summary: dict
+    history: list[dict]
+    job: dict  # with every default
 
 
 def run_job(
@@ -48,9 +51,11 @@ def run_job(
             log.seek(0)
             if process.returncode:
                 raise RuntimeError(log.read().decode())
-        seconds = [json.loads(line)["seconds"] for line in metrics.read_text().splitlines()]
+        history = [json.loads(line) for line in metrics.read_text().splitlines()]
         summary = json.loads((out / "summary.json").read_text())
-        return Measurement(statistics.median(seconds), first or total, total, peak / 1e6, summary)
+        seconds = statistics.median(line["seconds"] for line in history)
+        filled = tomllib.loads((out / "job.toml").read_text())
+        return Measurement(seconds, first or total, total, peak / 1e6, summary, history, filled)
 
 
 def _shared_out_memory(process: psutil.Process) -> int:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import inputs
 import pandas as pd
+from long_tails import fedic_speed
 from measure import Measurement, print_table, run_job
 from sites import Deployed, deploy
 from sklearn.compose import TransformedTargetRegressor
@@ -22,7 +23,7 @@ from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from text import text_jobs, text_speed
+from text import text_defaults, text_jobs, text_speed
 
 ROOT = Path(__file__).parent.parent
 ROUNDS = {"mlp": 100, "cnn": 10, "resnet": 6}
@@ -210,7 +211,11 @@ def _scikit_learn_scores(train: pd.DataFrame, test: pd.DataFrame, has_classes: b
 
 SUITES = {
     suite.__name__: suite
-    for suite in (speed, footprint, accuracy, loading, tables, images, deployment, runtimes, text_speed, text_jobs)
+    for suites in (
+        (speed, footprint, accuracy, loading, tables, images, deployment, runtimes),
+        (text_speed, text_jobs, text_defaults, fedic_speed),
+    )
+    for suite in suites
 }
 
 if __name__ == "__main__":
@@ -219,6 +224,7 @@ if __name__ == "__main__":
     parser.add_argument("--shared", type=lambda text: Path(text).resolve(), default=ROOT.resolve().parent / "shared")
     parser.add_argument("--peer-python", default=ROOT.resolve() / ".venv-peers" / "bin" / "python")
     parser.add_argument("--flower-python", default=ROOT.resolve() / ".venv-peers" / "flower" / "bin" / "python")
+    parser.add_argument("--peer-data", type=Path, default=ROOT.resolve() / ".venv-peers" / "data")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite named {unknown.pop()}")

@@ -1,11 +1,14 @@
 """The suites for text."""
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import inputs
 import pandas as pd
 from measure import print_table, run_job
 
@@ -43,3 +46,26 @@ def text_jobs(options: argparse.Namespace) -> None:
         scores = [run.summary["test"][metric] for run in (ours, pooled)]
         rows.append([name, metric, *scores, ours.total_seconds / 60, ours.peak_megabytes / 1000])
     print_table(["Job", "Score", "Federated", "centralized", "Minutes", "GB"], rows)
+
+
+def text_defaults(options: argparse.Namespace) -> None:
+    """The pooled runs get the best of three rates and of the scored rounds, both chosen on the test rows."""
+
+    def measured(case: inputs.TextCase) -> list[object]:
+        with tempfile.TemporaryDirectory() as folder:
+            for split, frame in (("train", case.rows[: case.training_rows]), ("test", case.rows[case.training_rows :])):
+                frame.to_json(Path(folder, f"{split}.jsonl"), orient="records", lines=True)
+            (job := Path(folder, "job.toml")).write_text('[data]\ntrain = "train.jsonl"\ntest = "test.jsonl"\n')
+            settings = {"data.task": case.task, "model": case.model, "runtime.workers": 1}
+            ours = run_job(job, settings)
+            pooled = [run_job(job, settings := settings | {"algorithm": "centralized"})]
+            rate = pooled[0].job["train"]["lr"]
+            pooled += [run_job(job, settings | {"train.lr": rate * factor}) for factor in (1 / 3, 3)]
+        metric = ours.job["stop"]["metric"]
+        scores = [line["test"][metric] for run in pooled for line in run.history if "test" in line]
+        best = min(scores) if metric == "perplexity" else max(scores)
+        return [case.name, f"{case.training_rows:,}", case.model, metric, ours.summary["test"][metric], best]
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        rows = list(pool.map(measured, inputs.text_cases(options.shared, options.peer_data)))
+    print_table(["Data", "Rows", "Model", "Score", "Federated", "centralized, tuned"], rows)
