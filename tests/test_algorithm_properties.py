@@ -35,6 +35,7 @@ def train(request):
         return run(JOB | own | (settings or {}), **{"train": blobs()} | arguments)
 
     train.server_rows = 3 * own.get("server.labels_per_class", 0) + own.get("server.unlabeled_rows", 0)
+    train.anneals_over_its_rounds = request.param in ("long-tail", "server-only")
     return train
 
 
@@ -56,6 +57,7 @@ def test_workers_and_executors_agree_within_rounding(train):
 
 def test_a_continued_run_equals_an_unbroken_one(train, tmp_path):
     settings = {"clients.dropout": 0.2, "data.validation_fraction": 0.1}
+    settings |= {"train.decay_rounds": 3} if train.anneals_over_its_rounds else {}
     train(settings | {"rounds": 2}, out=tmp_path)
     continued, unbroken = train(settings, out=tmp_path), train(settings)
     assert (sha(continued), continued.summary["test"]) == (sha(unbroken), unbroken.summary["test"])
@@ -135,6 +137,8 @@ PARAMETERS = {
     "fedic": TUNING
     | dict.fromkeys(("fine_tuning", "adjustment", "distillation"), False)
     | {"calibration_lr": 0.1, "distillation_weight": 1.0, "temperature": 1.0},
+    "server-only": (ALONE := TUNING | {"optimizer": "adam", "turn": 0.1, "augment": "flip"}),
+    "long-tail": ALONE | {"retention": 0.0, "beta": 0.1, "mean_turn": 0.0},
     "feddf": {"steps": 3, "lr": 0.01},
     "fedbe": {"steps": 3, "lr": 0.01, "samples": 2, "spread": 1.0, "with_clients": False, "average_after": 2},
 }
@@ -145,7 +149,10 @@ def test_each_parameter_changes_the_result(name):
     changes = PARAMETERS.get(name, {})
     assert changes.keys() == ALGORITHMS[name].model_fields.keys()
     tables = [{}, *({key: value} for key, value in changes.items())]
-    assert len({sha(run(JOB | with_its_needs(name, **table), train=blobs())) for table in tables}) == len(tables)
+    job, (x, y) = JOB, blobs(features=36 if "turn" in changes else 6)
+    if "turn" in changes:  # these act on convolutions and on images
+        job, x = JOB | {"model": {"name": "resnet8", "width": 2}, "rounds": 2, "train.steps": 2}, x.reshape(-1, 6, 6)
+    assert len({sha(run(job | with_its_needs(name, **table), train=(x, y))) for table in tables}) == len(tables)
 
 
 @pytest.mark.parametrize("settings", [{"train.momentum": 0.9}, {"train.optimizer": "adam", "model.norm": "batch"}])

@@ -62,8 +62,8 @@ class Server(Protocol):
     def learner(self) -> Learner: ...
 
     @property
-    def rate_share(self) -> float:
-        """What train.schedule has left of the rate in this round."""
+    def annealing(self) -> float:
+        """Falls from 1 along a cosine, over train.decay_rounds or else all rounds."""
 
     @property
     def has_labels(self) -> bool: ...
@@ -136,6 +136,10 @@ class Algorithm(Settings):
     def train_defaults(self, situation: Situation) -> dict[str, Any]:
         """For keys of [train] that the job leaves unset, unless it sets an optimiser or a rate."""
         return {}
+
+    def planned_rounds(self) -> int | None:
+        """The default for `rounds`, if the algorithm has one of its own."""
+        return None
 
     def server_gain(self) -> float:
         """How many times a steady change is applied in the end. The default train.lr allows for it."""

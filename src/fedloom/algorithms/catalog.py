@@ -12,7 +12,9 @@ from fedloom.algorithms.fedopt import FedOpt
 from fedloom.algorithms.fedprox import FedProx
 from fedloom.algorithms.finetune import FineTuned
 from fedloom.algorithms.local import Local
+from fedloom.algorithms.long_tail import LongTail
 from fedloom.algorithms.scaffold import Scaffold
+from fedloom.algorithms.server_only import ServerOnly
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
     "fedavg": FedAvg,
@@ -21,10 +23,12 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "fednova": FedNova,
     "scaffold": Scaffold,
     "fedopt": FedOpt,
+    "long-tail": LongTail,
     "fedic": FedIC,
     "feddf": FedDF,
     "fedbe": FedBE,
     "fedavg-finetune": FineTuned,
     "centralized": Centralized,
     "local": Local,
+    "server-only": ServerOnly,
 }

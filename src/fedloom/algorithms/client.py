@@ -71,6 +71,15 @@ class Client:
     def state(self, value: Any) -> None:
         self._state, self.state_changed = value, True
 
+    @property
+    def targets(self) -> Array:
+        """Each row's class, or value."""
+        return self._setting.examples["train"].targets[self._rows]
+
+    @property
+    def classes(self) -> int:
+        return self._setting.learner.task.target.outputs
+
     def train(
         self, weights: Weights, *, shift: Tensor | None = None, rows: Array | None = None, **changes: Any
     ) -> Training:
@@ -86,6 +95,10 @@ class Client:
     def model(self, weights: Weights) -> nn.Module:
         """A plain module that holds `weights`. It is shared: use it up before the next `await` or `model` call."""
         return self._setting.learner.model(weights)
+
+    def frozen(self, weights: Weights) -> nn.Module:
+        """A module of its own that holds `weights` and only predicts, for use within a `step`."""
+        return self._setting.learner.frozen(weights)
 
     def batches(self, **changes: Any) -> Iterator[Batch]:
         """The shuffled, augmented batches that `train` would use, for a loop of your own."""

@@ -4,6 +4,7 @@ The server calibrates an ensemble of the round's models on its balanced labels, 
 mean, and distils the result into that mean.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
@@ -70,20 +71,28 @@ class Teacher(nn.Module):
         self._calibration = Calibration(*(own.to(learner.device, copy=True) for own in vars(calibration).values()))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        with self._learner.autocast(), torch.no_grad():
-            logits, features = self._apart(stacked_outputs(list(self.clients), inputs))
-            tuned = None if self.tuned is None else self.tuned(inputs).float()
-        with torch.autocast(inputs.device.type, enabled=False):
-            ensemble = self._calibration.adjusted(logits) if self._adjusts else logits.mean(0)
-            return ensemble if tuned is None else self._calibration.gated(ensemble, tuned, features)
+        return self._mixed(*self._opinions(inputs))
 
-    def calibrate(self, batches: Iterable[Batch], lr: float, memory: Memory) -> tuple[Calibration, Memory]:
+    def calibrate(self, batches: Iterable[Batch], steps: int, lr: float, memory: Memory) -> tuple[Calibration, Memory]:
+        """The models see each batch once. If there are more steps than batches, their outputs serve again."""
         tensors = [own.requires_grad_() for own in vars(self._calibration).values()]
         optimizer = Optimizer(StepRule("adam", lr), tensors, None, stacked=False, memory=memory)
-        for inputs, targets in batches:
-            loss = functional.cross_entropy(self(inputs), targets)
+        seen = ((self._opinions(inputs), targets) for inputs, targets in batches)
+        for opinions, targets in itertools.islice(itertools.cycle(seen), steps):
+            loss = functional.cross_entropy(self._mixed(*opinions), targets)
             optimizer.step(torch.autograd.grad(loss, tensors, allow_unused=True))
         return Calibration(*(own.requires_grad_(False).cpu() for own in tensors)), optimizer.memory()
+
+    def _opinions(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The clients' logits and features, and the fine-tuned model's logits."""
+        with self._learner.autocast(), torch.no_grad():
+            logits, features = self._apart(stacked_outputs(list(self.clients), inputs))
+            return logits, features, None if self.tuned is None else self.tuned(inputs).float()
+
+    def _mixed(self, logits: Tensor, features: Tensor, tuned: Tensor | None) -> Tensor:
+        with torch.autocast(logits.device.type, enabled=False):
+            ensemble = self._calibration.adjusted(logits) if self._adjusts else logits.mean(0)
+            return ensemble if tuned is None else self._calibration.gated(ensemble, tuned, features)
 
 
 class FedIcState(TunedState):
@@ -132,8 +141,8 @@ class FedIC(FineTuned):
             state = state.replace(calibration=Calibration.neutral(head.out_features, head.in_features, server.rng))
         teacher = self._teacher(state, server)
         if self.fine_tuning or self.adjustment:
-            batches = server.labeled.batches(self.steps, self.batch_size)
-            calibration, memory = teacher.calibrate(batches, self.calibration_lr, state.calibrating)
+            batches = server.labeled.one_pass(self.batch_size)
+            calibration, memory = teacher.calibrate(batches, self.steps, self.calibration_lr, state.calibrating)
             state = state.replace(calibration=calibration, calibrating=memory)
         if self.distillation:
             student = self._distil(mean, teacher, state.distilling, server)

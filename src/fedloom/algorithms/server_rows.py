@@ -50,6 +50,11 @@ class ServerRows:
         for rows in self._draws(steps, size):
             yield self.learner.view(self.examples, rows, augment or self.recipe.augment, self.rng)
 
+    def one_pass(self, size: int) -> Iterator[Batch]:
+        """Every row once, shuffled, and seen through the job's views."""
+        for rows in Recipe(self.recipe.rule, size).batches(np.arange(len(self)), self.rng, no_single_rows=False):
+            yield self.learner.view(self.examples, rows, self.recipe.augment, self.rng)
+
     def metrics(self, module: nn.Module) -> dict[str, float]:
         """The scores of any module on these rows."""
         target = self.learner.task.target

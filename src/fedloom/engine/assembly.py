@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from fedloom.engine.parts import Parts, described, for_task
 from fedloom.engine.server_needs import check_last_layer, check_task
 from fedloom.errors import suggest
 from fedloom.job.loading import LoadedJob
-from fedloom.job.schema import Job, Stop
+from fedloom.job.schema import Job, Stop, Views
 from fedloom.job.settings import JobError
 from fedloom.models.transformer import Adapter
 from fedloom.runtimes.client_state import States
@@ -86,8 +86,12 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) 
     else:
         job = defaults.training(job, task, algorithm, rows, counted[0])
     train = job.train
-    if train.augment != "none" and task.name != "image-classification":
-        raise JobError(f'train.augment = {train.augment!r} is for images, but the task is {task.name}. Use "none".')
+    for key, views in (
+        ("train", train.augment),
+        ("algorithm", job.algorithm and job.algorithm.parameters.get("augment")),
+    ):
+        if views in get_args(Views)[1:] and task.name != "image-classification":
+            raise JobError(f'{key}.augment = {views!r} is for images, but the task is {task.name}. Use "none".')
     if train.by_length and not is_text:
         raise JobError(f"train.by_length is for text, but the task is {task.name}. Remove it.")
     head = model.parameters["head"] if is_pretrained and algorithm.shares_model else "random"
@@ -151,7 +155,9 @@ def _suited(job: Job, algorithm: Algorithm, dataset: Dataset, module: nn.Module)
         task, rows.get("server", 0), rows["train"] / job.clients.count, rate, from_scratch, *defaults.views(task)
     )
     algorithm = algorithm.suited(situation)
-    job = job.model_copy(update={"algorithm": described(job.algorithm.name, algorithm)})
+    job = job.model_copy(update={"algorithm": described(job.algorithm.name, algorithm)}).filled(
+        rounds=algorithm.planned_rounds()
+    )
     return defaults.with_own_training(job, algorithm.train_defaults(situation)), algorithm
 
 

@@ -1,6 +1,6 @@
 """Defaults that depend on the data, the model and the algorithm. docs/job.md explains them.
 
-None depends on `rounds`, so a run that is continued to more rounds is the same run.
+None depends on `rounds`, so a run that is continued to more rounds is the same job.
 """
 
 import math

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from fedloom.aggregation.total import is_finite
 from fedloom.algorithms.base import Scores, State
-from fedloom.allocator import return_freed_memory
+from fedloom.allocator import returning_memory_after_long_work
 from fedloom.engine import stopping
 from fedloom.engine.assembly import Plan
 from fedloom.engine.class_balance import rebalanced
@@ -29,7 +29,6 @@ from fedloom.weights import Weights
 log = logging.getLogger("fedloom")
 
 _CHECKPOINT_SECONDS = 2.0
-_LONG_ROUND = 10.0  # seconds; beside it, faulting memory in again costs little
 _MOST_WARNINGS = 5
 
 
@@ -96,9 +95,8 @@ class Rounds:
             observer.started(self._plan, self._progress.round, self._runtime.processes)
         mark = time.perf_counter()
         while self._progress.round < self._last and not self._reason_to_stop():
-            line = self._train(mark)
-            if line["seconds"] > _LONG_ROUND:
-                return_freed_memory()
+            with returning_memory_after_long_work():
+                line = self._train(mark)
             self._score(line)
             mark = time.perf_counter()
             self._record(line)

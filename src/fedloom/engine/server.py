@@ -13,12 +13,14 @@ from fedloom import seeds
 from fedloom.aggregation.total import add_up
 from fedloom.algorithms.base import ClientStep, Scores, Split
 from fedloom.algorithms.server_rows import ServerRows
+from fedloom.allocator import returning_memory_after_long_work
 from fedloom.engine.assembly import Plan
 from fedloom.engine.class_balance import estimate_ratios
 from fedloom.engine.server_data import UNLABELED
 from fedloom.errors import FedloomError
 from fedloom.messages import NothingToAverage, Weighted, flatten, payload_bytes
 from fedloom.runtimes.calls import WRONG_SHAPE, Call, Replies, Runtime
+from fedloom.runtimes.host import annealing
 from fedloom.tasks.task import ClientScores, scores_by_client
 from fedloom.training.head import FeatureSums, feature_sums, with_fitted_head
 from fedloom.training.learner import Learner
@@ -78,8 +80,10 @@ class RoundServer:
         return self._runtime.learner
 
     @property
-    def rate_share(self) -> float:
-        return self._plan.work.rate_share(self.round)
+    def annealing(self) -> float:
+        job = self._plan.job
+        assert job.rounds
+        return annealing(self.round, job.train.decay_rounds or job.rounds)
 
     @property
     def has_labels(self) -> bool:
@@ -214,7 +218,8 @@ class RoundServer:
             versions,
             self._ratios,
         )
-        answer = self._runtime.run(call, present)
+        with returning_memory_after_long_work():
+            answer = self._runtime.run(call, present)
 
         replies = _commonest_form(answer.replies) if one_form else answer.replies
         used = {client for reply in replies for client in reply.clients}

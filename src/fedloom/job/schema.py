@@ -13,6 +13,8 @@ Positive = Annotated[float, Field(gt=0)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Name = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
 Names = Annotated[list[Name], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
+Optimizer = Literal["sgd", "adam", "adamw"]
+Views = Literal["none", "crop", "flip", "crop-flip", "strong", "strong-flip"]
 TextTaskName = Literal["text-classification", "sequence-tagging", "question-answering", "seq2seq", "language-modeling"]
 TaskName = Literal["image-classification", "tabular-classification", "tabular-regression", TextTaskName]
 TEXT_TASKS: tuple[str, ...] = get_args(TextTaskName)
@@ -108,7 +110,7 @@ class Train(Settings):
     epochs: Count | None = None
     steps: Count | None = None
     batch_size: Count | None = None
-    optimizer: Literal["sgd", "adam", "adamw"] | None = None
+    optimizer: Optimizer | None = None
     lr: NonNegative | None = None
     momentum: Fraction | None = None
     nesterov: bool = False
@@ -116,7 +118,7 @@ class Train(Settings):
     clip_gradient: NonNegative | None = None
     schedule: Literal["constant", "cosine"] | None = None
     decay_rounds: Count | None = None
-    augment: Literal["none", "crop", "flip", "crop-flip", "strong", "strong-flip"] | None = None
+    augment: Views | None = None
     loss: str | None = None
     gamma: NonNegative | None = None
     step: str | None = None

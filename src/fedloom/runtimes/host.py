@@ -59,14 +59,15 @@ class Workload:
     def on(self, device: str) -> "Workload":
         return dataclasses.replace(self, execution=dataclasses.replace(self.execution, device=torch.device(device)))
 
-    def rate_share(self, round: int) -> float:
-        if self.cosine_rounds is None:
-            return 1.0
-        return cosine_share(round - 1, self.cosine_rounds) if round <= self.cosine_rounds else _RATE_AFTER_DECAY
-
     def recipe_at(self, round: int, ratios: Tensor | None = None) -> Recipe:
         recipe = self.recipe if ratios is None else dataclasses.replace(self.recipe, loss=Ratio(ratios))
-        return adjusted(recipe, {"lr": recipe.rule.lr * self.rate_share(round)})
+        if self.cosine_rounds is None:
+            return recipe
+        return adjusted(recipe, {"lr": recipe.rule.lr * annealing(round, self.cosine_rounds)})
+
+
+def annealing(round: int, rounds: int) -> float:
+    return cosine_share(round - 1, rounds) if round <= rounds else _RATE_AFTER_DECAY
 
 
 class Steps(Record):
@@ -152,6 +153,7 @@ class Host:
                     else:
                         written[client.number] = map_parts((LazyVector, Tensor), _detached, client.state)
                     wrote_state.append(client.number)
+            del reply, envelope, leaves  # or the last change would stay while the next group trains
             for total, _ in sums.values():
                 total.settle()
         summed = [Replies(repr(form), members, total.subtotal()) for form, (total, members) in sums.items()]

@@ -36,10 +36,8 @@ def head_names(module: nn.Module, last_layer: str) -> tuple[str, ...]:
 
 
 def head_of(parameters: Tensor, learner: Learner) -> Head:
-    views = learner.network.split(parameters)
-    weight, *bias = (
-        views[name].cpu() for name in head_names(learner.network.module, str(learner.execution.last_layer))
-    )
+    views = learner.network.split(parameters, on_device=False)
+    weight, *bias = (views[name] for name in head_names(learner.network.module, str(learner.execution.last_layer)))
     return Head(weight, bias[0] if bias else None)
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from fedloom.allocator import returning_memory_after_long_work
 from fedloom.data.table import Array
 from fedloom.messages import LazyVector
 from fedloom.models.transformer import SECOND_TEXT
@@ -59,7 +60,8 @@ class Learner:
     def train(self, lesson: Lesson) -> Trained:
         network, batches = self.network, self.schedule(lesson)
         own = dataclasses.replace(lesson.recipe, loss=lesson.loss(self.task.target.outputs))
-        losses, memory = self._descend(dataclasses.replace(lesson, recipe=own), batches)
+        with returning_memory_after_long_work():
+            losses, memory = self._descend(dataclasses.replace(lesson, recipe=own), batches)
         end = network.read()
         changes = Changes([DenseBlock(end.parameters.sub_(lesson.weights.parameters)[None])], torch.device("cpu"))
         statistics = lesson.weights.statistics_until(end.buffers, end.counters)

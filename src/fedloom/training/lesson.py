@@ -40,7 +40,7 @@ class Recipe:
 
     @property
     def can_share_steps(self) -> bool:
-        return self.step is None and self.warmup is None and not (self.held or self.cosine)
+        return self.step is None and self.warmup is None and not (self.held or self.cosine or self.rule.turn)
 
     def batches(self, rows: Array, rng: np.random.Generator, no_single_rows: bool) -> list[Array]:
         """The rows of each step. Every pass is shuffled anew and ends with its remainder."""

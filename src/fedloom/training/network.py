@@ -27,11 +27,11 @@ class Network:
         self.size = sum(tensor.numel() for tensor in self.parameters.values())
         self.device = next(iter(self.parameters.values())).device
 
-    def split(self, flat: Tensor) -> dict[str, Tensor]:
+    def split(self, flat: Tensor, on_device: bool = True) -> dict[str, Tensor]:
         """Views of flat parameters, or of a stack of them, by name and in each parameter's shape."""
         if flat.shape[-1:] != (self.size,):
             raise FedloomError(f"A vector of shape {list(flat.shape)} is not this model's {self.size} parameters.")
-        return _views(flat.to(self.device), self.parameters)
+        return _views(flat.to(self.device) if on_device else flat, self.parameters)
 
     def split_buffers(self, weights: Weights) -> dict[str, Tensor]:
         floats, integers = self._buffers(self.buffer_names), self._buffers(self.counter_names)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fedloom.messages import Record
+from fedloom.training.turning import can_turn, turn_
 
 _ADAM: dict[str, Any] = {
     "beta1": 0.9,
@@ -34,6 +35,7 @@ class StepRule:
     pull: float = 0.0  # adds pull * (w - w_start) to each gradient
     eps: float = 1e-8  # Adam's
     embedding_gain: float = 1.0  # the table of words takes so many times the rate
+    turn: float = 0.0  # under SGD with momentum: a convolution's step is orthogonalised, to this share of its norm
 
     def effective_steps(self, steps: int) -> float:
         """How far SGD moves under a constant gradient of 1, in units of lr (FedNova's a)."""
@@ -138,9 +140,23 @@ class Optimizer:
         if velocities is not None:
             torch._foreach_mul_(velocities, rule.momentum)
             torch._foreach_add_(velocities, gradients)
+            if rule.turn:
+                values, gradients, velocities = self._turn(values, gradients, velocities, rule.turn * lr / rule.lr)
+            if not values:
+                return
             torch._foreach_add_(values, velocities, alpha=-lr * (rule.momentum if rule.nesterov else 1))
         if velocities is None or rule.nesterov:
             torch._foreach_add_(values, gradients, alpha=-lr)
+
+    def _turn(
+        self, values: list[Tensor], gradients: list[Tensor], velocities: list[Tensor], share: float
+    ) -> list[list[Tensor]]:
+        """Steps the convolutions, and returns the three lists without them."""
+        for value, gradient, velocity in zip(values, gradients, velocities, strict=True):
+            if can_turn(value):
+                turn_(value, gradient.add(velocity, alpha=self._rule.momentum).neg_(), share)
+        others = [index for index, value in enumerate(values) if not can_turn(value)]
+        return [[tensors[index] for index in others] for tensors in (values, gradients, velocities)]
 
     def _adam(
         self, values: list[Tensor], gradients: list[Tensor], first: list[Tensor], second: list[Tensor], lr: float
