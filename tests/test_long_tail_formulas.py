@@ -13,8 +13,10 @@ from torch import nn, tensor
 from fedloom.algorithms.distilling import divergence
 from fedloom.algorithms.fedbe import sampled_change, sharpened
 from fedloom.algorithms.fedic import Calibration
+from fedloom.algorithms.long_tail import forgetting, log_prior, worth
 from fedloom.training.losses import BalancedSoftmax, Focal, Ratio, class_ratios
 from fedloom.training.rebalancing import Head, crt, lws, tau_norm
+from fedloom.training.turning import orthogonalised, turn_
 
 LN2, LN3 = math.log(2), math.log(3)
 RNG = np.random.default_rng(0)
@@ -184,3 +186,29 @@ def test_two_rounds_of_fedic_equal_a_plain_loop_with_torch_optim(tmp_path, monke
         student.load_state_dict(mean)
         descend(distilling, distillation_loss)
     assert torch.allclose(found, nn.utils.parameters_to_vector(student.parameters()), atol=2e-5)
+
+
+def test_the_recipes_prior_and_weight_follow_the_roots_of_the_counts():
+    counts = np.array([900, 100, 0, 0])
+    assert log_prior(counts).exp().tolist() == pytest.approx([0.745, 0.25, 0.0025, 0.0025])
+    assert worth(counts) == pytest.approx(30 / 5 + 10)
+
+
+def test_forgetting_leaves_the_true_class_out():
+    found = forgetting(tensor([[-9.0, LN3, 0.0]]), tensor([[9.0, 1.0, 1.0]]), tensor([0]))
+    assert float(found) == pytest.approx(0.75 * math.log(1.5) + 0.25 * math.log(0.5))
+
+
+@pytest.mark.parametrize("shape", [(4, 9), (12, 3)])
+def test_orthogonalising_keeps_the_singular_vectors_and_evens_their_values(shape):
+    left, _, right = torch.linalg.svd(torch.from_numpy(RNG.normal(size=shape)), full_matrices=False)
+    core = left.T @ orthogonalised(left * torch.logspace(0, -1.5, min(shape)) @ right) @ right.T
+    assert torch.allclose(core, core.diagonal().diag(), atol=1e-9) and (abs(core.diagonal() - 1) < 0.35).all()
+
+
+def test_a_turn_keeps_the_norm_and_takes_no_notice_of_the_steps_size():
+    for size in (1e-4, 50):
+        turn_(weight := tensor([[[4.0, 0.0]], [[0.0, 0.0]]]), tensor([[[0.0, 0.0]], [[0.0, size]]]), 0.75)
+        assert weight.flatten().tolist() == pytest.approx([3.2, 0, 0, 2.4])
+    turn_(weight, torch.zeros(2, 1, 2), 0.75)
+    assert weight.flatten().tolist() == pytest.approx([3.2, 0, 0, 2.4])

@@ -36,7 +36,6 @@ class Situation:
 
     task: Task
     server_labels: int
-    rows_of_a_client: float
     adam_rate: float  # one that suits the model
     from_scratch: bool  # it is neither pretrained nor for text
     weak_views: str  # for train.augment

@@ -148,12 +148,10 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) 
 
 def _suited(job: Job, algorithm: Algorithm, dataset: Dataset, module: nn.Module) -> tuple[Job, Algorithm]:
     """Fills in the defaults that the algorithm has for itself and for [train]."""
-    assert job.algorithm and job.clients.count
+    assert job.algorithm
     task, rows, from_scratch = dataset.task, dataset.rows, not fine_tuning.applies(job)
     rate = 1e-3 if from_scratch else fine_tuning.adam_rate(job, module)
-    situation = Situation(
-        task, rows.get("server", 0), rows["train"] / job.clients.count, rate, from_scratch, *defaults.views(task)
-    )
+    situation = Situation(task, rows.get("server", 0), rate, from_scratch, *defaults.views(task))
     algorithm = algorithm.suited(situation)
     job = job.model_copy(update={"algorithm": described(job.algorithm.name, algorithm)}).filled(
         rounds=algorithm.planned_rounds()

@@ -42,11 +42,10 @@ class Focal(ClassLoss):
 class BalancedSoftmax(ClassLoss):
     """Cross-entropy of z + log n, where n counts the owner's own rows of each class (Ren et al. 2020)."""
 
-    least: float = _LEAST_COUNT
     offsets: Tensor | None = dataclasses.field(default=None, compare=False)
 
     def for_rows(self, targets: Array, classes: int) -> "BalancedSoftmax":
-        counts = np.bincount(targets, minlength=classes).clip(min=self.least)
+        counts = np.bincount(targets, minlength=classes).clip(min=_LEAST_COUNT)
         return dataclasses.replace(self, offsets=torch.from_numpy(np.log(counts)).float())
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
