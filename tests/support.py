@@ -44,6 +44,7 @@ def with_its_needs(name, labels=8, **parameters):
     defaults = kind.model_construct()
     settings |= {"server.labels_per_class": labels} if defaults.needs_labels or kind.takes_labels else {}
     settings |= {"server.unlabeled_rows": 3 * labels} if defaults.needs_unlabeled else {}
+    settings |= {"clients.labels_per_class": 2} if kind.takes_unlabeled else {}
     return settings | ({"privacy.secure_aggregation": False} if kind.gathers else {})
 
 

@@ -35,7 +35,7 @@ def train(request):
         return run(JOB | own | (settings or {}), **{"train": blobs()} | arguments)
 
     train.server_rows = 3 * own.get("server.labels_per_class", 0) + own.get("server.unlabeled_rows", 0)
-    train.anneals_over_its_rounds = request.param in ("long-tail", "server-only")
+    train.anneals_over_its_rounds = request.param in ("long-tail", "semi-supervised", "server-only")
     return train
 
 
@@ -119,7 +119,9 @@ def test_clients_around_the_batch_size_train_with_batch_norm(train):
     assert (
         flat(
             train(
-                settings | {"clients.count": 4, "clients.per_round": 4, "clients.partition": "iid"},
+                settings
+                | {"clients.count": 4, "clients.per_round": 4, "clients.partition": "iid"}
+                | {"clients.labels_per_class": None},
                 train=(x[: (rows := 5 + train.server_rows)], y[:rows]),
             )
         )
@@ -141,14 +143,31 @@ PARAMETERS = {
     "long-tail": ALONE | {"retention": 0.0, "beta": 0.1, "mean_turn": 0.0},
     "feddf": {"steps": 3, "lr": 0.01},
     "fedbe": {"steps": 3, "lr": 0.01, "samples": 2, "spread": 1.0, "with_clients": False, "average_after": 2},
+    "semi-supervised": ALONE | {"beta": 0.1, "mean_turn": 0.0, "unlabeled_weight": 0.3, "labeled_batch_size": 2},
 }
+PARAMETERS["semi-supervised"] |= {"threshold": 1.0}
+CONSISTENCY = {"threshold": 0.4, "labeled_weight": 2.0, "unlabeled_weight": 3.0, "labeled_batch_size": 2}
+CONSISTENCY |= {"augment": "weak"}
+AT_SERVER = {"server_epochs": 2, "server_batch_size": 5}
+PARAMETERS |= dict.fromkeys(("fixmatch", "local-fixmatch"), CONSISTENCY | AT_SERVER | {"mu": 1.0})
+PARAMETERS |= dict.fromkeys(("uda", "local-uda"), PARAMETERS["fixmatch"] | {"temperature": 1.0, "annealing": False})
+PARAMETERS["fedmatch"] = CONSISTENCY | AT_SERVER | {"variant": "similarity", "validation_share": 0.3, "helpers": 1}
+PARAMETERS["fedmatch"] |= {"helper_every": 3, "remembered": 2, "l1": 0.1, "l2": 0.1, "psi_start": 0.2, "half": False}
+PARAMETERS["fedmatch"] |= {"psi_threshold": 0.0, "change_threshold": 0.0, "patience": 1}
+USUAL = {name: {"threshold": 0.35} for name in ("fixmatch", "uda", "local-fixmatch", "local-uda")}
+USUAL["semi-supervised"] = {"threshold": 0.0}
+USUAL["fedmatch"] = {"threshold": 0.35, "validation_share": 0.5, "unlabeled_weight": 1.0}
+# These parameters act only beside others.
+COMPANY = {"remembered": {"variant": "similarity", "helper_every": 1}, "patience": {"labeled_weight": 300.0}}
 
 
 @pytest.mark.parametrize("name", sorted(ALGORITHMS))
 def test_each_parameter_changes_the_result(name):
     changes = PARAMETERS.get(name, {})
     assert changes.keys() == ALGORITHMS[name].model_fields.keys()
-    tables = [{}, *({key: value} for key, value in changes.items())]
+    changes = {key: own for key, own in changes.items() if not (name.startswith("local-") and key in AT_SERVER)}
+    tables = [{}, *(COMPANY.get(key, {}) | {key: value} for key, value in changes.items())]
+    tables = [USUAL.get(name, {}) | table for table in tables + [COMPANY[key] for key in changes if key in COMPANY]]
     job, (x, y) = JOB, blobs(features=36 if "turn" in changes else 6)
     if "turn" in changes:  # these act on convolutions and on images
         job, x = JOB | {"model": {"name": "resnet8", "width": 2}, "rounds": 2, "train.steps": 2}, x.reshape(-1, 6, 6)

@@ -8,9 +8,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import flat, run
 from torch import nn
 from torch.nn import functional
 
+from fedloom.models.resnet import ResNet8
 from fedloom.tasks.examples import Examples
 from fedloom.tasks.features import RawFeatures
 from fedloom.tasks.targets import Classes
@@ -233,3 +235,14 @@ def test_effective_steps_are_how_far_sgd_moves(momentum, nesterov, steps):
         weight.grad = torch.ones_like(weight)
         optimizer.step()
     assert StepRule("sgd", 1, momentum, nesterov).effective_steps(steps) == pytest.approx(-weight.item())
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_narrow_strided_shortcuts_get_the_gradients_of_plain_pytorch(channels):
+    torch.manual_seed(0)
+    x, y = torch.randn(32, channels, 32, 32), torch.arange(32) % 2
+    model = ResNet8(width=4).build([channels, 32, 32], 2)
+    job = {"rounds": 1, "clients.count": 1, "data.test_fraction": 0, "train.lr": 0.1, "runtime.precision": "fp32"}
+    found = flat(run(job | {"train.augment": "none"}, train=(x.numpy(), y.numpy()), model=model))
+    nn.functional.cross_entropy(model(x), y).backward()
+    assert torch.allclose(found, torch.cat([(own - 0.1 * own.grad).flatten() for own in model.parameters()]), atol=1e-5)

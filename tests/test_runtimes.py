@@ -20,7 +20,7 @@ from fedloom.runtimes.gpus import place, slots
 MPIEXEC = [Path(sys.executable).with_name("mpiexec"), "-n", "3"]
 # Ray probes the network as it starts, so it gets a namespace that has only loopback.
 LOOPBACK_ONLY = [tool] if (tool := SHARED / "tools" / "loopback-only").exists() and os.geteuid() == 0 else []
-BOUNDS = ("centralized", "local", "server-only")
+BOUNDS = ("centralized", "local", "local-fixmatch", "local-uda", "server-only")
 simulated = cache(lambda variant: outcome(variant, {}))
 
 

@@ -12,7 +12,7 @@ from fedloom.messages import Record
 from fedloom.tasks.task import ClientScores, Task
 from fedloom.training.learner import Learner
 from fedloom.training.lesson import Trained
-from fedloom.weights import Weights
+from fedloom.weights import Update, Weights
 
 Split = Literal["validation", "test"]
 ClientStep = Callable[..., Any]
@@ -36,6 +36,8 @@ class Situation:
 
     task: Task
     server_labels: int
+    client_labels: int  # of all clients together
+    client_rows: float  # of a mean client, labelled or not
     adam_rate: float  # one that suits the model
     from_scratch: bool  # it is neither pretrained nor for text
     weak_views: str  # for train.augment
@@ -65,6 +67,10 @@ class Server(Protocol):
         """Falls from 1 along a cosine, over train.decay_rounds or else all rounds."""
 
     @property
+    def progress(self) -> float:
+        """Rises to 1 over the same rounds."""
+
+    @property
     def has_labels(self) -> bool: ...
 
     @property
@@ -92,6 +98,9 @@ class Server(Protocol):
     def combine(self, replies: Sequence[Any]) -> Any:
         """What `sum` would have made of these gathered replies."""
 
+    def bounded(self, update: Update) -> Update:
+        """After the job's stages, such as aggregation.clip. An `Update` in a reply has been through them already."""
+
     def train(self, weights: Weights, **changes: Any) -> Trained:
         """Trains on the server's labelled rows. Takes what `Client.train` takes."""
 
@@ -107,12 +116,18 @@ class Algorithm(Settings):
     needs_sgd: ClassVar[bool] = False
     needs_classes: ClassVar[bool] = False  # one for each row
     takes_labels: ClassVar[bool] = False  # it uses the server's labelled rows, if there are any
+    takes_unlabeled: ClassVar[bool] = False  # its clients learn from their rows without a label too
     client_momentum: ClassVar[float] = 0.9  # the default for train.momentum
     federated: ClassVar[bool] = True  # else it is a bound: nothing travels, so nobody drops out
     asks_clients: ClassVar[bool] = True  # else the server trains alone
     pools_rows: ClassVar[bool] = False  # one client holds every row
     shares_model: ClassVar[bool] = True  # else its scores depend on the clients' state
     text_defaults: ClassVar[dict[str, Any]] = {}  # of its parameters, for text and pretrained models
+
+    @property
+    def keeps_unlabeled(self) -> bool:
+        """Clients' rows without a label stay in the run, if only for the preprocessing."""
+        return self.takes_unlabeled or not self.asks_clients
 
     @property
     def needs_labels(self) -> bool:

@@ -9,15 +9,19 @@ import numpy as np
 from torch import Tensor, nn
 
 from fedloom import seeds
+from fedloom.aggregation.total import add_up
 from fedloom.algorithms.base import Split
+from fedloom.algorithms.client_rows import Guesses, LabeledRows, UnlabeledRows
 from fedloom.data.table import Array
+from fedloom.errors import FedloomError
+from fedloom.job.schema import Stream
 from fedloom.messages import Weighted
 from fedloom.tasks.examples import Batch, Examples
 from fedloom.tasks.targets import Sums
 from fedloom.tasks.task import ClientScores, scores_by_client
 from fedloom.training.head import FeatureSums, feature_sums
 from fedloom.training.learner import Learner
-from fedloom.training.lesson import Lesson, Recipe, Trained, adjusted
+from fedloom.training.lesson import Lesson, Objective, Recipe, Trained, adjusted
 from fedloom.weights import Update, Weights
 
 
@@ -32,6 +36,9 @@ class Setting:
     seed: int
     round: int
     turn: int  # counts the calls within the round
+    has_gaps: bool = False  # some training rows have no label
+    takes_unlabeled: bool = False
+    stream: Stream | None = None
 
 
 @dataclass(frozen=True)
@@ -49,10 +56,47 @@ class Client:
 
     def __init__(self, number: int, rows: Array, setting: Setting, read_state: Callable[[], Any]) -> None:
         self.number, self.round, self.recipe = number, setting.round, setting.recipe
-        self.rows = len(rows)
-        self._rows, self._setting, self._read_state = rows, setting, read_state
+        self._setting, self._read_state = setting, read_state
+        self._rows, self._unlabeled = self._present(rows)
+        self.rows = len(self._rows)  # those with a label
         self.state_changed = False
         self.loss = self.first_loss = Weighted(0.0, 0.0)
+
+    def _present(self, rows: Array) -> tuple[Array, Array]:
+        """The rows that the client has in this round: with a label, and without."""
+        setting, stream = self._setting, self._setting.stream
+        kinds = [rows, rows[:0]]
+        if setting.has_gaps:
+            has_label = setting.examples["train"].targets[rows] >= 0
+            kinds = [rows[has_label], rows[~has_label]]
+        if stream and len(flowing := kinds[setting.takes_unlabeled]):
+            order = seeds.stream(setting.seed, "stream", self.number).permutation(len(flowing))
+            parts = np.array_split(order, min(stream.parts, len(flowing)))
+            part = min(max(0, self.round - 1) // stream.rounds, stream.parts - 1) % len(parts)
+            kinds[setting.takes_unlabeled] = flowing[np.sort(parts[part])]
+        return kinds[0], kinds[1]
+
+    def accounts(self) -> tuple[Any, ...]:
+        """What goes along with every reply: the mean loss, the first, and maybe the counts of pseudo-labels."""
+        if not self._setting.takes_unlabeled:
+            return self.loss, self.first_loss
+        if losses := [float(loss) for loss in self.labeled.losses]:
+            self.loss, self.first_loss = (Weighted.of(own, self.rows) for own in (sum(losses) / len(losses), losses[0]))
+        return self.loss, self.first_loss, add_up([Guesses(), *self.unlabeled.guesses])
+
+    @cached_property
+    def labeled(self) -> LabeledRows:
+        return LabeledRows(self._setting.learner, self._setting.examples["train"], self._rows, self.recipe, self.rng)
+
+    @cached_property
+    def unlabeled(self) -> UnlabeledRows:
+        """Empty unless the algorithm says that it `takes_unlabeled`."""
+        setting = self._setting
+        return UnlabeledRows(setting.learner, setting.examples["train"], self._unlabeled, self.recipe, self.rng)
+
+    @property
+    def learner(self) -> Learner:
+        return self._setting.learner
 
     @cached_property
     def rng(self) -> np.random.Generator:
@@ -89,8 +133,18 @@ class Client:
         the job's settings: `lr`, `epochs`, `steps`, `batch_size`, `momentum`, `weight_decay`, `loss`, `step`, ...
         """
         chosen = self._rows if rows is None else self._rows[rows]
+        if not len(chosen):
+            raise FedloomError(
+                f"The algorithm trains client {self.number} on no labelled row. Check client.rows first."
+            )
         recipe = adjusted(self.recipe, changes)
         return Training(Lesson(weights, self._setting.examples["train"], chosen, self.rng, recipe, shift))
+
+    def minimise(self, weights: Weights, objective: Objective, steps: int, **changes: Any) -> Training:
+        """Takes so many steps, each on `objective(model, step)`. The result counts by all rows, labelled or not."""
+        recipe = adjusted(self.recipe, changes | {"objective": objective, "steps": steps})
+        rows = np.concatenate([self._rows, self._unlabeled])
+        return Training(Lesson(weights, self._setting.examples["train"], rows, self.rng, recipe))
 
     def model(self, weights: Weights) -> nn.Module:
         """A plain module that holds `weights`. It is shared: use it up before the next `await` or `model` call."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from fedloom.aggregation.total import add_up
 from fedloom.algorithms.base import Algorithm, Scores, Server, Split, State
-from fedloom.algorithms.client import Client
+from fedloom.algorithms.client import Client, Training
 from fedloom.weights import Weights
 
 
@@ -25,8 +25,8 @@ class Local(Algorithm):
     def start(self, weights: Weights) -> LocalState:
         return LocalState(weights, weights, (0, 0))
 
-    def round(self, state: LocalState, server: Server) -> LocalState:
-        sizes = server.gather(self.train, state.initial)
+    def round(self, state: Any, server: Server) -> State:
+        sizes = server.gather(self.train, (state.initial, server.progress))
         largest = max(state.largest, *((rows, client) for client, rows in sizes.items()))
         return LocalState(server.gather(self.own_model, clients=[largest[1]])[largest[1]], state.initial, largest)
 
@@ -41,12 +41,15 @@ class Local(Algorithm):
         details = target.details(add_up(sums for sums, _ in replies)) | {"models": len(each)}
         return Scores(means, details, {client: scores for _, own in replies for client, scores in own.items()})
 
-    async def train(self, client: Client, initial: Weights) -> Any:
-        trained = await client.train(client.state or initial)
+    async def train(self, client: Client, message: tuple[Weights, float]) -> Any:
+        trained = await self.own_lesson(client, client.state or message[0], message[1])
         if not trained.change.is_finite():
             return float("nan")  # so that the client is reported, and keeps its last model
         client.state = trained.weights
         return client.rows
+
+    def own_lesson(self, client: Client, weights: Weights, progress: float) -> Training:
+        return client.train(weights)
 
     def own_model(self, client: Client, _: None) -> Weights:
         return client.state

@@ -31,7 +31,8 @@ class ServerTraining(Algorithm):
         if own.optimizer != "sgd":
             return own.filled(steps=min(100, max(5, epoch)), lr=situation.adam_rate, weight_decay=0.0, turn=0.0)
         steps = min(300, max(100, 6 * epoch)) if has_views else min(300, max(15, epoch))
-        decay = 5e-4 if situation.task.name == "image-classification" else min(0.02, float(f"{2 / labels:.2g}"))
+        # Orthogonalising enlarges whatever is steady in a gradient, so even a slight decay would cost points.
+        decay = 0.0 if situation.task.name == "image-classification" else min(0.02, float(f"{2 / labels:.2g}"))
         return own.filled(steps=steps, lr=0.05, weight_decay=decay, turn=0.03)
 
     def train_defaults(self, situation: Situation) -> dict[str, Any]:

@@ -55,10 +55,10 @@ class ServerRows:
         for rows in Recipe(self.recipe.rule, size).batches(np.arange(len(self)), self.rng, no_single_rows=False):
             yield self.learner.view(self.examples, rows, self.recipe.augment, self.rng)
 
-    def metrics(self, module: nn.Module) -> dict[str, float]:
-        """The scores of any module on these rows."""
-        target = self.learner.task.target
-        return target.metrics(target.sums(*self.learner.outputs_of(module, self.examples, np.arange(len(self)))))
+    def metrics(self, module: nn.Module, rows: Array | None = None) -> dict[str, float]:
+        """The scores of any module on these rows, or on some."""
+        target, rows = self.learner.task.target, np.arange(len(self)) if rows is None else rows
+        return target.metrics(target.sums(*self.learner.outputs_of(module, self.examples, rows)))
 
     def _learn(self, lesson: Lesson) -> Trained:
         trained = self.learner.train(lesson)

@@ -33,6 +33,11 @@ def split_by_label(table: Table, data: Data, options: Options) -> tuple[Table, T
     return table.take(np.flatnonzero(present)), table.take(np.flatnonzero(~present))
 
 
+def with_gaps(table: Table, data: Data, options: Options) -> Table:
+    """All rows, for a task with classes. Those without a label have a gap."""
+    return _checked(table, data, str(data.label), options)[0]
+
+
 def without_zero_fraction(name: str) -> str:
     """1.0 as 1: pandas writes whole numbers so once a column has a gap."""
     return found[1] if name.endswith("0") and (found := re.fullmatch(r"(-?\d+)[.,]0", name)) else name

@@ -15,6 +15,7 @@ from fedloom.job.settings import JobError, Settings
 
 _GROUP = 10  # clients
 _MOST_DRAWS = 1000
+_NO_SHARE = 1e-12  # so that a class which no client asks for is dealt evenly
 
 
 @dataclass(frozen=True)
@@ -188,6 +189,31 @@ class Shards(Dealt):
         return owners
 
 
+class Rotated(Dealt):
+    """FedMatch's skew: client k takes each class by the share that stands k places before it in one list."""
+
+    shares: list[NonNegative] | None = None
+
+    def owners(self, labels: Array, count: int, rng: Generator) -> Array:
+        by_class = Population.from_owners(labels)
+        classes = len(by_class)
+        if self.shares is not None and (len(self.shares) != classes or not sum(self.shares)):
+            raise JobError(f"clients.partition.shares needs a share for each of the {classes} classes, not all 0.")
+        shares = np.array(self.shares or _rotated_shares(classes)) + _NO_SHARE
+        owners = np.empty(len(labels), np.int64)
+        for label in range(classes):
+            rows, wanted = rng.permutation(by_class.rows(label)), shares[(label - np.arange(count)) % classes]
+            owners[rows] = np.searchsorted(wanted.cumsum(), (np.arange(len(rows)) + 0.5) / len(rows) * wanted.sum())
+        return owners
+
+
+def _rotated_shares(classes: int) -> list[float]:
+    """The paper's, for ten classes. For any other number the main class and its neighbours keep theirs."""
+    if classes == 10:
+        return [0.5, 0.15, 0.03, 0.03, 0.03, 0.02, 0.03, 0.03, 0.03, 0.15]
+    return [0.5, 0.15, *[0.2 / max(1, classes - 3)] * (classes - 3), 0.15][:classes]
+
+
 class ByColumn(Settings):
     """One client for each value of a column."""
 
@@ -213,6 +239,7 @@ PARTITIONS: dict[str, type[Partition]] = {
     "label-mix": LabelMix,
     "quantity": Quantity,
     "shards": Shards,
+    "rotated": Rotated,
     "cluster": Cluster,
     "column": ByColumn,
     "file": ByFile,

@@ -24,6 +24,7 @@ from fedloom.job.settings import JobError
 from fedloom.models.transformer import Adapter
 from fedloom.runtimes.client_state import States
 from fedloom.runtimes.host import Workload
+from fedloom.tasks.corruption import SHARES
 from fedloom.tasks.own_task import OwnTarget
 from fedloom.tasks.targets import LOWER_IS_BETTER, Classes
 from fedloom.tasks.task import Task
@@ -74,6 +75,8 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) 
     is_text, is_pretrained = isinstance(task, TextTask), isinstance(module, Adapter)
     sample = (not is_text and dataset.examples.get("train")) or task.blank(_TRIAL_ROWS)
     trial = task.batch(sample, np.arange(_TRIAL_ROWS) % len(sample), _CPU)
+    has_gaps = "labeled" in dataset.rows
+    trial = trial._replace(targets=trial.targets.clamp(min=0)) if has_gaps else trial
     check_fit(module, trial, task)
     job = job.model_copy(update={"model": model, "stop": _stop(job, task)})
     last_layer = find_last_layer(module, trial, task) if isinstance(task.target, Classes) else None
@@ -90,8 +93,10 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) 
         ("train", train.augment),
         ("algorithm", job.algorithm and job.algorithm.parameters.get("augment")),
     ):
-        if views in get_args(Views)[1:] and task.name != "image-classification":
-            raise JobError(f'{key}.augment = {views!r} is for images, but the task is {task.name}. Use "none".')
+        if views in get_args(Views) and views not in task.views:
+            kinds = "images" if len(task.views) > 1 or views not in SHARES else "images, tables and text classes"
+            known = " or ".join(f'"{own}"' for own in task.views)
+            raise JobError(f"{key}.augment = {views!r} is for {kinds}, but the task is {task.name}. Use {known}.")
     if train.by_length and not is_text:
         raise JobError(f"train.by_length is for text, but the task is {task.name}. Remove it.")
     head = model.parameters["head"] if is_pretrained and algorithm.shares_model else "random"
@@ -134,6 +139,8 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) 
         seed=job.seed,
         states=states,
         fits_head=head != "random",
+        has_gaps=has_gaps,
+        stream=train.stream,
     )
     # Weights, what was received, the sum, gradients, two moments, and about as much again for activations.
     worker_bytes = sum(own.nbytes * (10 if own.requires_grad else 2) for own in module.parameters()) * is_pretrained
@@ -151,7 +158,8 @@ def _suited(job: Job, algorithm: Algorithm, dataset: Dataset, module: nn.Module)
     assert job.algorithm
     task, rows, from_scratch = dataset.task, dataset.rows, not fine_tuning.applies(job)
     rate = 1e-3 if from_scratch else fine_tuning.adam_rate(job, module)
-    situation = Situation(task, rows.get("server", 0), rate, from_scratch, *defaults.views(task))
+    sizes = rows.get("server", 0), dataset.labels, rows["train"] / (job.clients.count or 1)
+    situation = Situation(task, *sizes, rate, from_scratch, *defaults.views(task))
     algorithm = algorithm.suited(situation)
     job = job.model_copy(update={"algorithm": described(job.algorithm.name, algorithm)}).filled(
         rounds=algorithm.planned_rounds()

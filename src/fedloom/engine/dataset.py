@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -38,9 +39,19 @@ class Dataset:
     digests: dict[str, str] = field(default_factory=dict)  # of the content, by the job's key
     elsewhere: dict[str, int] = field(default_factory=dict)  # how many rows real sites hold
 
-    @property
+    @cached_property
     def rows(self) -> dict[str, int]:
-        return self.elsewhere | {name: len(examples) for name, examples in self.examples.items()}
+        """Where some training rows have no label, "labeled" counts the others."""
+        rows = self.elsewhere | {name: len(examples) for name, examples in self.examples.items()}
+        if isinstance(self.task.target, Classes) and "train" in self.examples:
+            labels = int(np.count_nonzero(self.examples["train"].targets >= 0))
+            rows |= {"labeled": labels} if labels < rows["train"] else {}
+        return rows
+
+    @property
+    def labels(self) -> int:
+        """At the clients."""
+        return self.rows.get("labeled", self.rows["train"])
 
 
 def load_dataset(parts: Parts, given: Given) -> Dataset:
@@ -64,7 +75,8 @@ def encode(parts: Parts, division: Division, tables: dict[str, Table]) -> Datase
     task = learn_task(survey, division.data, classes_of(division, layout, train), parts.model_part, train.name)
     return_freed_memory()
     division = dataclasses.replace(division, data=with_layout(division.data, layout))
-    return Dataset(division, task, encode_tables(task, tables | {"train": train}))
+    examples = encode_tables(task, tables | {"train": train})
+    return Dataset(division, task, examples | {"train": examples["train"].replace(hidden=division.hidden)})
 
 
 def encode_tables(task: Task, tables: dict[str, Table]) -> dict[str, Examples]:

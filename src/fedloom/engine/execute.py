@@ -1,6 +1,8 @@
 """A whole run: from a job to a finished run folder."""
 
 import logging
+import math
+import statistics
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -60,6 +62,8 @@ class DatasetCache:
                 split_seed,
                 defaults.stops_early(job),
                 own,
+                parts.algorithm.keeps_unlabeled,
+                parts.algorithm.takes_unlabeled,
                 job.model if fine_tuning.applies(job) or job.data.task is None else None,
                 defaults.longest_image_side(job.model, own),
             )
@@ -166,6 +170,13 @@ def _attendance(plan: Plan, progress: Progress) -> dict[str, int]:
     return {name: counts[client] for client, name in enumerate(plan.dataset.division.client_names or [])}
 
 
+def _last_pseudo_labels(history: list[dict[str, Any]]) -> dict[str, float]:
+    """The means over the last tenth of the rounds."""
+    lines = [line.get("pseudo_labels", {}) for line in history[-math.ceil(len(history) / 10) :]]
+    values = {name: [line[name] for line in lines if name in line] for name in ("share", "right")}
+    return {name: statistics.fmean(own) for name, own in values.items() if own}
+
+
 def _finish(plan: Plan, job: dict[str, Any], outcome: Outcome, folder: RunFolder, processes: int) -> Finished:
     work, division, progress, kept = plan.work, plan.dataset.division, outcome.progress, outcome.kept
     Network(work.module).allocate().load(outcome.weights)
@@ -192,6 +203,7 @@ def _finish(plan: Plan, job: dict[str, Any], outcome: Outcome, folder: RunFolder
         **{key: sum(line[key] for line in history) for key in ("bytes_up", "bytes_down", "left_out")},
         "rows": plan.dataset.rows,
         "server_labels": plan.dataset.rows["server"] if progress.used_server_labels or plan.job.server.rebalance else 0,
+        **({"pseudo_labels": _last_pseudo_labels(history)} if plan.parts.algorithm.takes_unlabeled else {}),
         **(
             {"cut_short": cut}
             if (cut := {name: own.cut_short for name, own in work.examples.items() if own.cut_short})

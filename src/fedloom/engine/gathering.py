@@ -12,6 +12,7 @@ from fedloom.data.reading import LABEL_NAMES, Options
 from fedloom.data.sources import Loaded, load_files, load_objects
 from fedloom.data.stored import split_as_stored
 from fedloom.data.table import Lists, Table, Text, column_key
+from fedloom.engine.few_labels import with_empty_labels
 from fedloom.engine.parts import Given, Parts
 from fedloom.engine.server_data import KEYS, UNLABELED
 from fedloom.job.schema import TEXT_TASKS, Data
@@ -63,10 +64,18 @@ def gather(parts: Parts, given: Given) -> tuple[Data, dict[str, Loaded], Options
         return load_files(key, paths or [], options) if passed is None else load_objects(name, passed, options)
 
     options = Options(data, text_columns(data, client_column), "all" if stored else "train")
-    train = load("train", options)
+
+    def load_train(options: Options) -> tuple[Data, Loaded]:
+        source = load("train", options)
+        if not (parts.algorithm.keeps_unlabeled and "server" in wanted):
+            return data, source
+        own, table = with_empty_labels(data, source.table, lambda: roles.guess_label(load("server", options).table))
+        return own, dataclasses.replace(source, table=table)
+
+    data, train = load_train(options)
     data = roles.assign_roles(data, train.table, client_column, keep_order=parts.model is not None)
     if _was_altered(data, train.table, options):
-        train = load("train", Options(data, text_columns(data, client_column), options.split))
+        _, train = load_train(Options(data, text_columns(data, client_column), options.split))
     # What is a name in the training rows is one in the others too.
     options = Options(data, text_columns(data, client_column) | columns_of_names(train.table))
     # FedNLP's files hold their own test rows, which serve unless the job says otherwise.

@@ -17,10 +17,11 @@ _MOST_SEPARATE_FILES = 200
 def hold_out(
     data: Data, table: Table, classes: Classes | None, owner_column: str | None = None, server: Server | None = None
 ) -> dict[str, Table]:
-    """The tables train, and those for scoring and for the server that the job sets aside."""
+    """The tables train, and those for scoring and for the server that the job sets aside from the labelled rows."""
     server_labels = server.labels_per_class if server else 0
     strata = classes.encode(table) if classes else np.zeros(len(table), np.int8)
-    people, rows = people_of(table, data), np.arange(len(table), dtype=np.int32)
+    people = people_of(table, data)
+    rows, unlabelled = (np.flatnonzero(own).astype(np.int32) for own in (strata >= 0, strata < 0))
     ties = _ties(table, data)
     # Every client gives up its share of every class, so that each has held-out rows of its own.
     owners = table.text(owner_column).codes.astype(np.int64) + 1 if owner_column else np.zeros(len(table), np.int8)
@@ -41,7 +42,7 @@ def hold_out(
         aside[name], rows = rows[marked], rows[~marked]
 
     def set_share_aside(name: str, fraction: float | None) -> None:
-        if fraction:
+        if fraction and len(rows):
             # Files are split one by one, as the sites that hold them will do it.
             blocks = np.split(rows, np.flatnonzero(np.diff(owners[rows])) + 1) if separate else [rows]
             units = [splits.joined_groups(people[own], [tie[own] for tie in ties]) for own in blocks]
@@ -63,12 +64,15 @@ def hold_out(
             )
         chosen = splits.shuffled_ranks(strata[rows], rng("server")) < server_labels
         set_aside("server", np.isin(people[rows], people[rows][chosen]))
-    if data.imbalance > 1:
+    if data.imbalance > 1 and len(rows):
         rows = rows[splits.long_tail(strata[rows], data.imbalance, rng("imbalance"))]
     if server and server.unlabeled_rows and not server.unlabeled:
         chosen = rng(UNLABELED).permutation(len(rows)) < server.unlabeled_rows
         set_aside(UNLABELED, np.isin(people[rows], people[rows][chosen]))
     set_share_aside("validation", data.validation_fraction)
+    if len(unlabelled):  # but not those of people who are scored
+        scored = np.concatenate([aside.get(name, rows[:0]) for name in ("test", "validation")])
+        rows = np.union1d(rows, unlabelled[~np.isin(people[unlabelled], people[scored])])
     train = table if len(rows) == len(table) else table.take(rows)
     return {"train": train} | {name: table.take(own) for name, own in aside.items()}
 

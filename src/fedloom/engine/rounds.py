@@ -139,7 +139,7 @@ class Rounds:
             self._warn(stall, always=True)
         if server.round == self._last and not health.good_rounds:
             self._warn("No client replied in any round, so the model is untrained. Lower clients.dropout.", always=True)
-        line = {
+        line: dict[str, Any] = {
             "round": server.round,
             "seconds": round(time.perf_counter() - mark, 6),
             "bytes_up": accounts.bytes_up,
@@ -148,6 +148,7 @@ class Rounds:
             "dropped": len(server.dropped),
             "left_out": len(accounts.left_out),
         }
+        line |= {"pseudo_labels": shares} if (shares := accounts.pseudo_labels()) else {}
         return line | ({"train_loss": losses[0]} if (losses := accounts.mean_losses()) else {})
 
     def _attempt(self) -> tuple[RoundServer, Any, dict[int, int] | None]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from fedloom import seeds
 from fedloom.aggregation.total import add_up
 from fedloom.algorithms.base import ClientStep, Scores, Split
+from fedloom.algorithms.client_rows import Guesses
 from fedloom.algorithms.server_rows import ServerRows
 from fedloom.allocator import returning_memory_after_long_work
 from fedloom.engine.assembly import Plan
@@ -27,7 +28,7 @@ from fedloom.training.learner import Learner
 from fedloom.training.lesson import Trained
 from fedloom.training.losses import Ratio
 from fedloom.training.network import Network
-from fedloom.weights import Weights
+from fedloom.weights import Update, Weights
 
 _LISTED_CLIENTS = 100
 _HEAD_ROWS = 30_000
@@ -39,6 +40,7 @@ class Accounts:
     bytes_up: int = 0
     bytes_down: int = 0
     losses: list[tuple[Weighted, Weighted]] = field(default_factory=list)  # the mean loss, and the first batch's
+    guesses: list[Guesses] = field(default_factory=list)
     used: set[int] = field(default_factory=set)
     left_out: dict[int, str] = field(default_factory=dict)
     used_server_labels: bool = False
@@ -46,6 +48,12 @@ class Accounts:
     def mean_losses(self) -> tuple[float, float] | None:
         loss, first = add_up([(Weighted(0.0, 0.0),) * 2, *self.losses])
         return (loss.mean, first.mean) if loss.weight else None
+
+    def pseudo_labels(self) -> dict[str, float]:
+        """The share of the unlabelled rows seen that got one; and where that is known, the share that was right."""
+        total = add_up([Guesses(), *self.guesses])
+        shares = {"share": (total.kept, total.seen), "right": (total.right, total.checked)}
+        return {name: part / whole for name, (part, whole) in shares.items() if whole}
 
 
 class RoundServer:
@@ -81,9 +89,17 @@ class RoundServer:
 
     @property
     def annealing(self) -> float:
+        return annealing(self.round, self._planned_rounds)
+
+    @property
+    def progress(self) -> float:
+        return min(1.0, self.round / self._planned_rounds)
+
+    @property
+    def _planned_rounds(self) -> int:
         job = self._plan.job
         assert job.rounds
-        return annealing(self.round, job.train.decay_rounds or job.rounds)
+        return job.train.decay_rounds or job.rounds
 
     @property
     def has_labels(self) -> bool:
@@ -109,7 +125,7 @@ class RoundServer:
 
     def _own_rows(self, name: str) -> ServerRows:
         work = self._plan.work
-        losses = [] if work.algorithm.asks_clients else self.accounts.losses
+        losses = self.accounts.losses if work.algorithm.keeps_unlabeled else []  # the clients may have no label
         return ServerRows(self.learner, work.examples[name], work.recipe_at(self.round), self.rng, losses)
 
     def sum(self, step: ClientStep, message: Any = None, clients: Sequence[int] | None = None) -> Any:
@@ -140,6 +156,11 @@ class RoundServer:
         rule = self._plan.parts.rule
         return rule.reduce(list(replies)) if rule.gathers else add_up(replies)
 
+    def bounded(self, update: Update) -> Update:
+        for stage in self._plan.parts.stages:
+            update = stage.prepare(update)
+        return update
+
     def train(self, weights: Weights, **changes: Any) -> Trained:
         return self.labeled.train(weights, **changes)
 
@@ -149,16 +170,16 @@ class RoundServer:
 
     def with_fitted_head(self, weights: Weights) -> Weights:
         work = self._plan.work
-        if work.algorithm.asks_clients:
-            sums = self._feature_sums(weights)
-        else:
-            sums = feature_sums(self.learner, weights, self.labeled.examples, np.arange(len(self.labeled)))
+        parts = [self._feature_sums(weights)] if work.algorithm.asks_clients and self._plan.dataset.labels else []
+        if work.algorithm.keeps_unlabeled and self.has_labels:
+            parts.append(feature_sums(self.learner, weights, self.labeled.examples, np.arange(len(self.labeled))))
+        sums = add_up(parts)
         return with_fitted_head(weights, Network(work.module), str(work.execution.last_layer), sums)
 
     def _feature_sums(self, weights: Weights) -> FeatureSums:
         """Asks all clients, or of very many rows a sample, since each may hold a class that no other has."""
         plan, count = self._plan, len(self._plan.work.population)
-        wanted = min(count, max(len(self.cohort), math.ceil(count * _HEAD_ROWS / self.row_count)))
+        wanted = min(count, max(len(self.cohort), math.ceil(count * _HEAD_ROWS / plan.dataset.labels)))
         clients = {*self.cohort, *seeds.stream(plan.job.seed, "head").choice(count, wanted, replace=False).tolist()}
         step = plan.parts.algorithm.feature_sums
         replies = self._call(step, weights, list(clients), {}, summed=True, one_form=True)
@@ -230,7 +251,8 @@ class RoundServer:
             for client in present
             if client not in used and client not in self.dropped
         }
-        accounts.losses += [reply.content[1:] for reply in replies]
+        accounts.losses += [reply.content[1:3] for reply in replies]
+        accounts.guesses += [own for reply in replies for own in reply.content[3:]]
         if algorithm.federated:
             common = payload_bytes(flatten(message)[0])
             accounts.bytes_down += sum(payload_bytes(flatten(own[c])[0]) if c in own else common for c in asked)

@@ -28,6 +28,16 @@ def check_named(parts: Parts) -> None:
             f"{job.algorithm.name} needs unlabelled rows at the server. Name their file in server.unlabeled, "
             "or set some training rows aside with server.unlabeled_rows."
         )
+    if job.clients.kept_labels == 0 and not (parts.algorithm.keeps_unlabeled and server.has_labels):
+        if not server.has_labels:
+            raise JobError(
+                "clients.labels_per_class = 0 hides every label, and the server has none. "
+                "Raise it, or set server.labels_per_class."
+            )
+        raise JobError(
+            f"{job.algorithm.name} trains on the clients' labels, which clients.labels_per_class = 0 hides. "
+            'Use semi-supervised or server-only, or set it to "all".'
+        )
     if server.rebalance and not parts.algorithm.shares_model:
         raise JobError(f"server.rebalance changes the shared model, but {job.algorithm.name} has none. Remove it.")
 

@@ -7,6 +7,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from fedloom.job.settings import Part, Settings
 
 Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 NonNegative = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
@@ -14,7 +16,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Name = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
 Names = Annotated[list[Name], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
 Optimizer = Literal["sgd", "adam", "adamw"]
-Views = Literal["none", "crop", "flip", "crop-flip", "strong", "strong-flip"]
+Views = Literal["none", "weak", "strong", "crop", "flip", "crop-flip", "strong-flip"]
 TextTaskName = Literal["text-classification", "sequence-tagging", "question-answering", "seq2seq", "language-modeling"]
 TaskName = Literal["image-classification", "tabular-classification", "tabular-regression", TextTaskName]
 TEXT_TASKS: tuple[str, ...] = get_args(TextTaskName)
@@ -32,6 +34,12 @@ def _rising(bounds: list[int]) -> list[int]:
     if bounds[0] > bounds[1]:
         raise ValueError("give the smaller bound first, as in [20, 100].")
     return bounds
+
+
+def _count_or_all(value: Any) -> Any:
+    if value != "all" and not (type(value) is int and value >= 0):
+        raise ValueError('give a whole number from 0 on, or "all".')
+    return value
 
 
 class Reading(Settings):
@@ -82,7 +90,7 @@ class Data(Reading):
 
 
 class Server(Settings):
-    labels_per_class: Annotated[int, Field(ge=0)] = 0
+    labels_per_class: Whole = 0
     labeled: Names | None = None
     unlabeled: Names | None = None
     unlabeled_rows: Count | None = None
@@ -102,8 +110,19 @@ class Server(Settings):
 class Clients(Settings):
     count: Count | None = None
     per_round: Count | None = None
-    dropout: Annotated[float, Field(ge=0, le=1)] = 0.0
+    dropout: Share = 0.0
     partition: Part | None = None
+    labels_per_class: Annotated[int | Literal["all"], BeforeValidator(_count_or_all)] | None = None
+
+    @property
+    def kept_labels(self) -> int | None:
+        """Of each class at each client; None if no label is hidden."""
+        return None if self.labels_per_class == "all" else self.labels_per_class
+
+
+class Stream(Settings):
+    parts: Count = 10
+    rounds: Count = 10  # for each part
 
 
 class Train(Settings):
@@ -127,6 +146,7 @@ class Train(Settings):
     warmup: Fraction | None = None
     by_length: bool | None = None
     recipe: Literal["fednlp"] | None = None
+    stream: Stream | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -11,6 +11,7 @@ from fedloom.job.loading import choose
 from fedloom.job.settings import JobError
 from fedloom.models import hub
 from fedloom.models.architecture import Architecture
+from fedloom.models.plain import AlexNet, ResNet9
 from fedloom.models.pretrained import Pretrained
 from fedloom.models.recurrent import Lstm
 from fedloom.models.resnet import ResNet8, ResNet18, ResNet50
@@ -23,6 +24,8 @@ MODELS: dict[str, type[Architecture]] = {
     "resnet8": ResNet8,
     "resnet18": ResNet18,
     "resnet50": ResNet50,
+    "resnet9": ResNet9,
+    "alexnet": AlexNet,
     "lstm": Lstm,
 }
 

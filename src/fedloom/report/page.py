@@ -149,6 +149,15 @@ def _curves(history: Lines, summary: Mapping[str, Any], metric: str) -> dict[str
         losses["training"] = [line["round"] for line in trained], [line["train_loss"] for line in trained]
     groups = {name: own["test"] for name in _SHOTS if "test" in (own := series(name))}
     panels = {metric: scores, "loss": losses, "test accuracy by training rows": groups}
+    panels["pseudo-labels"] = {
+        label: tuple(zip(*points, strict=True))  # type: ignore[misc]
+        for name, label in (("share", "share of unlabelled rows given one"), ("right", "share of those that is right"))
+        if (
+            points := [
+                (at["round"], at["pseudo_labels"][name]) for at in history if name in at.get("pseudo_labels", {})
+            ]
+        )
+    }
     return {name: charts.lines(s, "round", name, summary.get("best_round")) for name, s in panels.items() if s}
 
 

@@ -36,7 +36,7 @@ class Call(Record):
 
 
 class Replies(Record):
-    """One client's reply, or the sum of the replies of one form. Each comes as (reply, loss, first loss)."""
+    """One client's reply, or the sum of the replies of one form. Each is a tuple: the reply, then its accounts."""
 
     form: str
     clients: list[int]

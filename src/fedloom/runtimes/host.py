@@ -18,9 +18,11 @@ from fedloom.algorithms.client import Client, Setting, Training
 from fedloom.data.partitions import Population
 from fedloom.data.table import Array
 from fedloom.errors import FedloomError, blaming_user_code
+from fedloom.job.schema import Stream
 from fedloom.messages import LazyVector, Record, Weighted, flatten, formed, map_parts, payload_bytes
 from fedloom.runtimes.calls import NOT_FINITE, WRONG_SHAPE, Answer, Call, Replies
 from fedloom.runtimes.client_state import States
+from fedloom.sparse import Sparse, SparseUpdate
 from fedloom.tasks.examples import Examples
 from fedloom.tasks.targets import Sums
 from fedloom.tasks.task import Task
@@ -55,6 +57,8 @@ class Workload:
     seed: int
     states: States
     fits_head: bool = False  # before the first round
+    has_gaps: bool = False  # some training rows have no label
+    stream: Stream | None = None
 
     def on(self, device: str) -> "Workload":
         return dataclasses.replace(self, execution=dataclasses.replace(self.execution, device=torch.device(device)))
@@ -114,6 +118,9 @@ class Host:
             work.seed,
             call.round,
             call.turn,
+            work.has_gaps,
+            work.algorithm.takes_unlabeled,
+            work.stream,
         )
         sums: dict[Any, tuple[Total, list[int]]] = {}
         singles: list[Replies] = []
@@ -130,7 +137,7 @@ class Host:
         for numbers in request.groups:
             clients = [Client(n, work.population.rows(n), setting, partial(state_of, n)) for n in numbers]
             for client, reply in zip(clients, self._replies(call, clients), strict=True):
-                envelope = reply, client.loss, client.first_loss
+                envelope = reply, *client.accounts()
                 leaves, outline = flatten(envelope)
                 bytes_up += payload_bytes(leaves)
                 if fault := fault_in(envelope, leaves, self._update_shapes):
@@ -185,8 +192,9 @@ class Host:
         while waiting:
             running, waiting = waiting, {}
             results = self._trainer.train([lesson for _, lesson in running.values()])
-            for (client, (coroutine, _)), trained in zip(running.items(), results, strict=True):
-                if not client.loss.weight:  # the first lesson is the one that starts from the server's model
+            for (client, (coroutine, lesson)), trained in zip(running.items(), results, strict=True):
+                # The first lesson is the one that starts from the server's model.
+                if not (client.loss.weight or lesson.recipe.objective):
                     client.loss = Weighted.of(trained.loss, trained.rows)
                     client.first_loss = Weighted.of(trained.first_loss, trained.rows)
                 self.learner.draw_from(client.rng)
@@ -210,6 +218,8 @@ def fault_in(envelope: Any, leaves: list[Any], wanted_shapes: tuple[Any, Any]) -
     """Why this reply cannot be used."""
     shapes: list[Any] = []
     map_parts(Update, lambda u: shapes.append((shape_of(u.change.total), shape_of(u.statistics.total))), envelope)
+    map_parts(SparseUpdate, lambda u: shapes.append((wanted_shapes[0], shape_of(u.statistics))), envelope)
+    map_parts(Sparse, lambda vector: shapes.append(vector.fits(*wanted_shapes[0]) and wanted_shapes), envelope)
     if any(shape != wanted_shapes for shape in shapes):
         return WRONG_SHAPE
     if all(map(is_finite, leaves)):

@@ -14,7 +14,7 @@ def augment(images: Array, kind: str, rng: np.random.Generator) -> Array:
     count, height, width, channels = images.shape
     # With one item for each pixel, numpy moves whole pixels.
     pixels = np.ascontiguousarray(images).view(np.dtype((np.void, channels * images.itemsize)))[..., 0]
-    if "crop" in kind or "strong" in kind:
+    if kind != "flip":
         down, across = max(1, height // 8), max(1, width // 8)
         padded = np.zeros((count, height + 2 * down, width + 2 * across), pixels.dtype)
         padded[:, down:-down, across:-across] = pixels
@@ -30,33 +30,35 @@ def augment(images: Array, kind: str, rng: np.random.Generator) -> Array:
 
 
 def distort(images: Tensor, rng: np.random.Generator) -> Tensor:
-    """Takes rows x channels x height x width, in any unit. Each warp, change of colour and patch hits half of them."""
-    count, _, height, width = images.shape
-    images = images.float().contiguous()
+    """Takes rows x channels x height x width, in any unit. Warps, blurs or sharpens, recolours, and covers a patch."""
+    count, channels, height, width = images.shape
+    images = _warp(images.float().contiguous(), rng)
 
-    def draw(reach: float, share: float = 0.5) -> Tensor:
+    def draw(reach: float, share: float = 0.8) -> Tensor:
         values = rng.uniform(-reach, reach, count) * (rng.random(count) < share)
         return images.new_tensor(values).view(-1, 1, 1, 1)
 
-    if len(warped := np.flatnonzero(rng.random(count) < 0.5)):
-        images[warped] = _warp(images[warped], rng)
+    blurred = functional.avg_pool2d(functional.pad(images, (1, 1, 1, 1), mode="replicate"), 3, 1)
+    images = images.lerp_(blurred, draw(1.0, 0.5) - 0.2)  # warping has blurred them a little
     grey, level = images.mean(1, keepdim=True), images.mean((1, 2, 3), keepdim=True)
     spread = (grey - level).square().mean((1, 2, 3), keepdim=True).sqrt()
-    images = torch.lerp(images, grey, draw(0.8))
-    images = images.lerp_(level, draw(0.5)).add_(spread * draw(0.8))
-    reach, is_covered = rng.uniform(0, 0.25, count), rng.random(count) < 0.5
+    tint = images.new_tensor(rng.normal(0, 0.15, (count, channels, 1, 1)))
+    images = images.lerp_(grey, draw(1.0)).add_(spread * tint).lerp_(level, draw(0.6)).add_(spread * draw(0.9))
+    reach = rng.uniform(0.05, 0.25, (count, 1))
     down, across = (
-        torch.from_numpy(abs((np.arange(side) + 0.5) / side - rng.random((count, 1))) < (reach * is_covered)[:, None])
+        torch.from_numpy(abs((np.arange(side) + 0.5) / side - rng.random((count, 1))) < reach)
         for side in (height, width)
     )
     return torch.where((down[:, None, :, None] & across[:, None, None, :]).to(images.device), level, images)
 
 
 def _warp(images: Tensor, rng: np.random.Generator) -> Tensor:
-    """Turns by up to 15 degrees, shears, and stretches each side by up to a fifth."""
+    """Turns half of them by up to 22 degrees, shears half, and zooms and stretches most."""
     count, _, height, width = images.shape
-    angle, shear, *stretch = rng.uniform(-1, 1, (4, count)) * [[np.pi / 12], [0.15], [0.2], [0.2]]
+    reaches, shares = np.array([[np.pi / 8, 0.25, 0.3, 0.15], [0.5, 0.5, 0.8, 0.8]])[..., None]
+    angle, shear, zoom, stretch = rng.uniform(-1, 1, (4, count)) * reaches * (rng.random((4, count)) < shares)
     cos, sin, aspect = np.cos(angle), np.sin(angle), height / width
-    rows = np.array([[cos, (shear - sin) * aspect, 0 * cos], [sin / aspect, cos, 0 * cos]]) * np.exp(stretch)[:, None]
+    scales = np.exp(np.array([zoom + stretch, zoom - stretch]) - 0.05)[:, None]
+    rows = np.array([[cos, (shear - sin) * aspect, 0 * cos], [sin / aspect, cos, 0 * cos]]) * scales
     grid = functional.affine_grid(images.new_tensor(rows).permute(2, 0, 1), list(images.shape), align_corners=False)
     return functional.grid_sample(images, grid, padding_mode="border", align_corners=False)

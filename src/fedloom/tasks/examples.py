@@ -71,6 +71,7 @@ class Examples(Record):
     first_pieces: Array | None = None  # of each row, then the number of pieces; None if each row is one piece
     notes: Any = None  # what scoring needs beside the targets
     cut_short: int = 0  # rows
+    hidden: Array | None = None  # each row's class, or -1, where a simulation hides labels: only for the report
 
     def __len__(self) -> int:
         return len(self.targets) if self.first_pieces is None else len(self.first_pieces) - 1
@@ -106,9 +107,9 @@ class Examples(Record):
 
 
 def laid_out(inputs: Tensor, channels_last: bool) -> Tensor:
+    """With explicit strides, since a single channel counts as either layout."""
     if not channels_last:
-        return inputs.contiguous()
-    # Explicit strides, since a single channel counts as either layout.
+        return inputs.contiguous().view(-1).view(inputs.shape)
     _, channels, height, width = inputs.shape
     strides = (channels * height * width, 1, channels * width, channels)
     return inputs.contiguous(memory_format=torch.channels_last).as_strided(inputs.shape, strides)

@@ -141,9 +141,16 @@ class TableFeatures:
 
     @property
     def shape(self) -> list[int]:
-        return [
-            sum(len(c.mean) + len(c.flagged) for c in self.numbers) + sum(len(c.names) + 1 for c in self.categories)
-        ]
+        return [sum(self.widths)]
+
+    @cached_property
+    def widths(self) -> list[int]:
+        """How many inputs each column makes. The entries of a vector count as columns."""
+        widths = []
+        for own in self.numbers:
+            width = len(own.mean) + len(own.flagged)
+            widths += [width] if own.is_date or len(own.mean) == 1 else [1] * width
+        return widths + [len(own.names) + 1 for own in self.categories]
 
     def encode(self, table: Table) -> Array:
         encoded = self.blank(len(table))

@@ -76,12 +76,13 @@ class Classes(ByRow):
         return np.zeros(rows, np.int64)
 
     def encode(self, table: Table, remedy: str = "Correct it, or list all classes in data.classes.") -> Array:
+        """A row without a label gets -1."""
         text = table.text(self.column)
         targets = text.renamed(speller(self.names)).positions_in(self.names)
-        if (targets < 0).any():
-            name = text.names[text.codes[targets.argmin()]]
+        if (is_unknown := (targets < 0) & (text.codes >= 0)).any():
+            name = text.names[text.codes[is_unknown.argmax()]]
             raise table.error_at(
-                int(targets.argmin()),
+                int(is_unknown.argmax()),
                 f"the label {name!r} is not a class of the training rows. {remedy} "
                 f"{suggest(name, self.names, 'classes')}",
             )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -10,8 +10,10 @@ from pydantic import TypeAdapter
 from torch import Tensor, nn
 
 from fedloom.data.table import Array, Table
+from fedloom.job.schema import Views
 from fedloom.models.architecture import Need
 from fedloom.tasks.augment import augment, distort
+from fedloom.tasks.corruption import SHARES, with_swapped_columns
 from fedloom.tasks.examples import Batch, Examples, laid_out
 from fedloom.tasks.features import Features, RawFeatures, TableFeatures
 from fedloom.tasks.own_task import OwnTarget
@@ -71,16 +73,30 @@ class Task:
     ) -> Batch:
         if kind == "none":
             return self.batch(examples, rows, device)
-        images = examples.inputs.take(rows, axis=0)
-        if isinstance(self.features, RawFeatures):  # channels come first there, if there are any
-            planes = images.reshape(len(rows), -1, *images.shape[-2:])
-            images = np.moveaxis(augment(np.moveaxis(planes, 1, 3), kind, rng), 3, 1).reshape(images.shape)
-        else:
-            images = augment(images, kind, rng)
-        inputs = self.features.tensor(images, device)
-        if "strong" in kind:
-            inputs = distort(inputs.reshape(len(rows), -1, *inputs.shape[-2:]), rng).reshape(inputs.shape)
+        inputs = self.viewed(examples, rows, device, kind, rng)
         return Batch(inputs, torch.from_numpy(examples.targets[rows]).to(device))
+
+    @property
+    def views(self) -> tuple[str, ...]:
+        """Those that train.augment may name."""
+        return get_args(Views) if self.name == "image-classification" else ("none", *SHARES)
+
+    def viewed(
+        self, examples: Examples, rows: Array, device: torch.device, kind: str, rng: np.random.Generator
+    ) -> Tensor:
+        values, features = examples.inputs.take(rows, axis=0), self.features
+        if self.name != "image-classification":
+            widths = features.widths if isinstance(features, TableFeatures) else [1] * values[0].size
+            return features.tensor(with_swapped_columns(values, widths, kind, rng), device)
+        if isinstance(features, RawFeatures):  # channels come first there, if there are any
+            planes = values.reshape(len(rows), -1, *values.shape[-2:])
+            values = np.moveaxis(augment(np.moveaxis(planes, 1, 3), kind, rng), 3, 1).reshape(values.shape)
+        else:
+            values = augment(values, kind, rng)
+        inputs = features.tensor(values, device)
+        if "strong" not in kind:
+            return inputs
+        return distort(inputs.reshape(len(rows), -1, *inputs.shape[-2:]), rng).reshape(inputs.shape)
 
 
 ClientScores = dict[int, tuple[int, dict[str, float]]]  # the rows scored and the scores, by client

@@ -25,7 +25,7 @@ from fedloom.training.lesson import Lesson, Recipe, Trained
 from fedloom.training.lookup import narrowed, word_table_name
 from fedloom.training.losses import ClassLoss
 from fedloom.training.network import Network
-from fedloom.training.optimizer import Memory, Optimizer
+from fedloom.training.optimizer import Memory, Optimizer, StepRule
 from fedloom.training.probe import frozen_copy
 from fedloom.training.profile import Profile
 from fedloom.weights import Weights
@@ -72,14 +72,15 @@ class Learner:
         module = self.model(lesson.weights)
         losses = []
         with self._trainable(lesson, batches) as named:
-            tensors, gains = (
-                list(named.values()),
-                [recipe.rule.embedding_gain if n == self._word_table else 1 for n in named],
-            )
+            tensors, gains = list(named.values()), self.gains(recipe.rule, named)
             shifts = None if lesson.shift is None else list(map(network.split(lesson.shift).__getitem__, named))
             optimizer = Optimizer(recipe.rule, tensors, shifts, stacked=False, gains=gains, memory=lesson.memory)
             for step, rows in enumerate(batches if tensors else batches[:1]):
-                loss, gradients = self._gradients(lesson, module, rows, tensors)
+                if recipe.objective:
+                    self.draw_from(lesson.rng)
+                    loss, gradients = with_gradients(recipe.objective(module, step), tensors)
+                else:
+                    loss, gradients = self._gradients(lesson, module, rows, tensors)
                 optimizer.step(gradients, recipe.rate_share(step, len(batches)))
                 del gradients  # or they would stay beside the next step's
                 losses.append(loss)
@@ -97,8 +98,7 @@ class Learner:
             with self.autocast(), self.steady_norms(module, len(part)):
                 loss = training_loss(self.task, recipe, module, *self.begin_step(lesson, part))
             if len(parts) == 1:
-                found = torch.autograd.grad(loss, tensors, allow_unused=True) if tensors else ()
-                return loss.detach().float().reshape(()), found
+                return with_gradients(loss, tensors)
             if tensors:
                 (share * loss).backward(inputs=tensors)
             losses.append(share * loss.detach())
@@ -106,6 +106,10 @@ class Learner:
         for tensor in tensors:
             tensor.grad = None
         return torch.stack(losses).sum(), gradients
+
+    def gains(self, rule: StepRule, names: Iterable[str]) -> list[float]:
+        """What the rate is multiplied by for each of these parameters."""
+        return [rule.embedding_gain if name == self._word_table else 1 for name in names]
 
     def model(self, weights: Weights) -> nn.Module:
         """The resident module, holding these weights until the next call."""
@@ -117,6 +121,8 @@ class Learner:
         if lesson.batches is not None:
             return lesson.batches
         examples, recipe = lesson.examples, lesson.recipe
+        if recipe.objective:
+            return [lesson.rows] * (recipe.steps or 1)
         batches = recipe.batches(
             pieces := examples.pieces(lesson.rows), lesson.rng, no_single_rows=self._has_batch_norm
         )
@@ -187,8 +193,9 @@ class Learner:
 
     def _can_narrow(self, lesson: Lesson) -> bool:
         """Nothing moves, or looks up, the words that the lesson's texts lack."""
+        recipe = lesson.recipe
         return (
-            not (lesson.recipe.rule.weight_decay or lesson.recipe.step) and lesson.shift is None and not lesson.memory
+            not (recipe.rule.weight_decay or recipe.step or recipe.objective or lesson.memory) and lesson.shift is None
         )
 
     @contextlib.contextmanager
@@ -215,6 +222,27 @@ class Learner:
         finally:
             for layer in layers:
                 layer.train()
+
+    @contextlib.contextmanager
+    def kept_statistics(self, module: nn.Module, is_wanted: bool) -> Iterator[None]:
+        """BatchNorm uses each batch's own statistics as usual, but does not take them into its running ones."""
+        layers = (
+            [m for m in module.modules() if isinstance(m, _BatchNorm)] if is_wanted and self._has_batch_norm else []
+        )
+        momenta = [layer.momentum for layer in layers]
+        for layer in layers:
+            layer.momentum = 0.0
+        try:
+            yield
+        finally:
+            for layer, momentum in zip(layers, momenta, strict=True):
+                layer.momentum = momentum
+
+
+def with_gradients(loss: Tensor, tensors: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor | None]]:
+    can_descend = tensors and loss.requires_grad
+    gradients = torch.autograd.grad(loss, tensors, allow_unused=True) if can_descend else [None] * len(tensors)
+    return loss.detach().float().reshape(()), gradients
 
 
 def training_loss(task: Task, recipe: Recipe, module: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:

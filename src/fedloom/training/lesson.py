@@ -20,6 +20,7 @@ from fedloom.weights import Update, Weights
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # (outputs, targets) to the batch's mean loss
 Step = Callable[[nn.Module, Tensor, Tensor], Tensor]  # (model, inputs, targets) to the batch's mean loss
+Objective = Callable[[nn.Module, int], Tensor]  # (model, the step's number) to a loss on rows of its own choice
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,11 @@ class Recipe:
     by_length: bool = False
     held: tuple[str, ...] = ()  # parameters that do not train
     cosine: bool = False  # the rate falls to zero along a cosine
+    objective: Objective | None = None  # of each of `steps`, in place of all batches and losses
 
     @property
     def can_share_steps(self) -> bool:
-        return self.step is None and self.warmup is None and not (self.held or self.cosine or self.rule.turn)
+        return self.warmup is None and not (self.step or self.objective or self.held or self.cosine or self.rule.turn)
 
     def batches(self, rows: Array, rng: np.random.Generator, no_single_rows: bool) -> list[Array]:
         """The rows of each step. Every pass is shuffled anew and ends with its remainder."""
@@ -94,7 +96,9 @@ class Lesson:
 
     def loss(self, classes: int) -> Loss | None:
         loss = self.recipe.loss
-        return loss.for_rows(self.examples.targets[self.rows], classes) if isinstance(loss, ClassLoss) else loss
+        if self.recipe.objective or not isinstance(loss, ClassLoss):
+            return loss
+        return loss.for_rows(self.examples.targets[self.rows], classes)
 
 
 @dataclass(frozen=True)

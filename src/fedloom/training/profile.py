@@ -15,6 +15,7 @@ from fedloom.tasks.text.base import Tallied
 from fedloom.training.lesson import Step
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_VECTOR_LANES = 16
 
 
 @dataclass(frozen=True)
@@ -92,9 +93,15 @@ def profile(module: nn.Module, batch: Batch, work: tuple[int, int], step: Step, 
         return True
 
     with blaming_user_code():
-        loss = step(trial, batch.inputs.contiguous(), batch.targets)
+        loss = step(trial, laid_out(batch.inputs, False), batch.targets)
     if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
         raise FedloomError("The loss or step should return one number, as a tensor computed from the model's output.")
-    convolves = batch.inputs.ndim == 4 and any(isinstance(layer, nn.Conv2d) for layer in trial.modules())
-    channels_last = convolves and works(channels_last=True, bf16=False)
+    layers = [layer for layer in trial.modules() if isinstance(layer, nn.Conv2d)]
+    may_convert = batch.inputs.ndim == 4 and bool(layers) and not any(map(_overruns_channels_last, layers))
+    channels_last = may_convert and works(channels_last=True, bf16=False)
     return Profile(*work, channels_last, try_bf16 and works(channels_last, bf16=True))
+
+
+def _overruns_channels_last(layer: nn.Conv2d) -> bool:
+    """oneDNN's gradient of such a layer writes past its buffer, and then crashes or is silently wrong."""
+    return layer.kernel_size == (1, 1) and max(layer.stride) > 1 and layer.in_channels // layer.groups < _VECTOR_LANES

@@ -40,7 +40,7 @@ def write_partition(job_file: Path, overrides: Mapping[str, Any], out: Path) -> 
         raise FedloomError(f"{out} is not empty. Choose a new folder, so that no old client's file is mixed in.")
     with naming_job(job_file):
         parts = choose_parts(loaded := load_job(job_file, overrides), Given())
-        division, tables = divide(parts, Given())
+        division, tables = divide(parts, Given(), keeps_hidden=True)
         parts = for_task(loaded, parts, division.data.task)
         division = encode(parts, division, tables).division  # finds bad rows now, not when the files are used
     with writing(out):
@@ -90,7 +90,9 @@ def _write(folder: Path, job: Job, division: Division, tables: dict[str, Table])
     )
     values["data"] |= {} if "test" in paths else {"test_fraction": 0.0}
     values["data"] |= {"classes": division.classes.names} if division.classes else {}
-    values["clients"] = division.clients.model_dump(exclude={"count"}) | {"partition": {"name": "file"}}
+    values["clients"] = division.clients.model_dump(exclude={"count", "labels_per_class"}, exclude_none=True) | {
+        "partition": {"name": "file"}
+    }
     values["server"] = job.server.model_dump(exclude=set(job.server.row_settings), exclude_none=True)
     values["server"] |= {"labeled": write("server.parquet", tables["server"])} if "server" in tables else {}
     if UNLABELED in tables:

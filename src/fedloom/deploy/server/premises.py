@@ -48,11 +48,12 @@ def premises_of(loaded: LoadedJob) -> Premises:
     if (
         job.data.imbalance > 1
         or job.server.labels_per_class
+        or job.clients.kept_labels is not None
         or (job.server.unlabeled_rows and not job.server.unlabeled)
     ):
         raise JobError(
-            "data.imbalance, server.labels_per_class and server.unlabeled_rows move rows, which only a simulation can "
-            "do. Remove them; server.labeled and server.unlabeled name files of the server's own."
+            "data.imbalance, labels_per_class and server.unlabeled_rows move rows or hide labels, which only a "
+            "simulation can do. Remove them; server.labeled and server.unlabeled name the server's own files."
         )
     if not parts.job.privacy.secure_aggregation:
         log.warning(

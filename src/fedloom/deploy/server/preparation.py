@@ -10,11 +10,12 @@ from fedloom.data.table import column_key, natural_order
 from fedloom.deploy.protocol import FEWEST_ROWS, Columns, Labels, Statistic, printable
 from fedloom.deploy.server.hub import Hub
 from fedloom.deploy.server.polling import take_poll
-from fedloom.deploy.server.premises import Premises
+from fedloom.deploy.server.premises import Premises, own_tables
 from fedloom.deploy.server.tally import Poll, fault_unless_finite
 from fedloom.deploy.terms import Terms
 from fedloom.engine import fine_tuning
 from fedloom.engine.dataset import with_layout
+from fedloom.engine.few_labels import check_every_class
 from fedloom.errors import FedloomError, listed
 from fedloom.job.schema import TEXT_TASKS
 from fedloom.job.settings import JobError
@@ -85,11 +86,18 @@ def prepare(hub: Hub, premises: Premises, run: str, grace: float) -> Agreement:
     classes = premises.classes if premises.division else declared_classes(data)
     panel = _Panel(hub, masked)
     counts: dict[str, int] = {}
+    has_few_labels = data.has_classes and premises.parts.algorithm.keeps_unlabeled
+    own = _own_labels(premises, layout) if has_few_labels else {}
     if classes is None and layout.has_names:
-        classes = list(counts := _find_classes(hub, Survey(layout, _Panel(hub, masked).ask), panel))
+        classes = list(counts := _find_classes(hub, Survey(layout, _Panel(hub, masked).ask), panel, own))
     hub.brief(Labels(classes), "checking its labels")
     _gather(hub, (), 0)
     rows = {split: count for split, count in panel.ask("sizes").items() if count}
+    if gaps := rows.pop("unlabeled", 0):
+        rows["labeled"] = rows["train"] - gaps
+    if classes and has_few_labels and premises.parts.algorithm.takes_unlabeled:
+        at_server = np.isin(classes, list(map(speller(classes), own)))  # type: ignore[arg-type]
+        check_every_class(classes, at_server | (panel.ask("holds", classes) != 0))
     if rows.get("train", 0) < FEWEST_ROWS:
         raise FedloomError(
             f"The sites have fewer than {FEWEST_ROWS} training rows in all, which statistics would give away."
@@ -105,6 +113,11 @@ def prepare(hub: Hub, premises: Premises, run: str, grace: float) -> Agreement:
         hub.say(printable(f"Classes: {listed(classes)}"))
     sites = hub.keys.roster().welcome()
     return Agreement(run, premises.terms, sites, len(sites), layout, classes, task.config(), rows)
+
+
+def _own_labels(premises: Premises, layout: Layout) -> dict[str, int]:
+    table = own_tables(premises, layout).get("server")
+    return table.text(layout.label.name).counts() if table else {}
 
 
 def _grouped(classes: Classes, premises: Premises, counts: dict[str, int], survey: Survey) -> Classes:
@@ -153,11 +166,17 @@ def _outline(layout: Layout) -> tuple[Any, ...]:
     return layout.task, frozenset((column_key(field.name), field.kind) for field in layout.inputs)
 
 
-def _find_classes(hub: Hub, survey: Survey, panel: _Panel) -> dict[str, int]:
-    names = list(counts := distinct_classes(common_names(survey, "label")[survey.layout.label.name]))
+def _find_classes(hub: Hub, survey: Survey, panel: _Panel, own: dict[str, int]) -> dict[str, int]:
+    """`own` counts the server's labels, where those make classes too."""
+    found = Counter(common_names(survey, "label")[survey.layout.label.name]) + Counter(own)
+    names = list(counts := distinct_classes(found))
     if len(names) < 2:
-        raise JobError(f"fewer than two labels occur {COMMON} times at all sites together. List them in data.classes.")
+        raise JobError(
+            f"fewer than two labels occur {COMMON} times at all sites together. List them in data.classes; "
+            "or if the sites have no labels, name the server's in server.labeled."
+        )
     hub.brief(Labels(names, list(counts.values())), "checking its labels")
     _gather(hub, (), 0)
     # A site whose labels did not fit has left, or has mapped them. Its spellings are no classes.
-    return {name: counts[name] for name, is_held in zip(names, panel.ask("holds", names), strict=True) if is_held}
+    held = zip(names, panel.ask("holds", names), strict=True)
+    return {name: counts[name] for name, is_held in held if is_held or name in map(speller(names), own)}

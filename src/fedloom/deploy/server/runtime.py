@@ -11,6 +11,7 @@ import numpy as np
 from fedloom.aggregation.rules import FEWEST_SITES
 from fedloom.aggregation.total import form_of
 from fedloom.algorithms.base import Split
+from fedloom.algorithms.client_rows import Guesses
 from fedloom.data.table import natural_order
 from fedloom.deploy.protocol import Score, Step, fewest_to_score
 from fedloom.deploy.server.hub import Hub
@@ -126,7 +127,8 @@ class SiteRuntime:
         return sums
 
     def _fault(self, envelope: Any) -> str | None:
-        if not (type(envelope) is tuple and len(envelope) == 3 and all(map(_is_loss, envelope[1:]))):
+        accounts = (Weighted(0.0, 0.0),) * 2 + (Guesses(),) * self._plan.parts.algorithm.takes_unlabeled
+        if type(envelope) is not tuple or form_of(*flatten(envelope[1:])) != form_of(*flatten(accounts)):
             return WRONG_SHAPE
         try:
             return fault_in(envelope, flatten(envelope)[0], self._shapes)
@@ -139,7 +141,3 @@ class SiteRuntime:
     @cached_property
     def _sums_form(self) -> Any:
         return form_of(*flatten(self._plan.work.task.target.blank_sums()))
-
-
-def _is_loss(value: Any) -> bool:
-    return isinstance(value, Weighted) and all(type(part) in (int, float) for part in (value.total, value.weight))

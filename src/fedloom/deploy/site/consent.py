@@ -22,11 +22,11 @@ What leaves it only masked, so that the server learns the sum over three sites o
 _PLAIN = f"""SECURE AGGREGATION IS OFF. A model's change can reveal the rows that it was trained on.
 What leaves this site, all of it readable by the server:{_READABLE}"""
 _SUMS = """
-  - the number of rows; totals and squared deviations of each column of numbers
+  - the number of rows, and of those without a label; totals and squared deviations of each column of numbers
   - counts of labels and categories by hash, and the names that occur ten times or more at all sites together
   - for text: counts of characters; for an LSTM, of words by hash, and the words that several sites use
   - for a pretrained classifier, once: sums of its features for each class, and of their products
-  - in each round, this site's change to the model, and its training loss
+  - in each round, this site's change to the model, its training loss, and how many rows got a pseudo-label
   - sums from which the model's scores on this site's held-out rows follow
 Rows, ids, other columns and this site's report stay here. Every message is logged in sent.jsonl.
 The server and every site get the model, and what is sent back in each round."""

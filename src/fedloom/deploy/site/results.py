@@ -59,7 +59,7 @@ class Results:
     def add_alone(self, observer: Observer) -> None:
         """Trains the same model on this site's rows only, as the job would if this were its only site."""
         plan, work = self._plan, self._work
-        if "test" not in plan.work.examples:
+        if "test" not in plan.work.examples or not plan.dataset.labels:
             return
         loaded = work.localise(work.terms.job)
         train = loaded.job.train

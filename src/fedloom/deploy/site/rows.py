@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from fedloom.data import roles
-from fedloom.data.reading import Options
+from fedloom.data.reading import LABEL, Options
 from fedloom.data.sources import Loaded, load_files
 from fedloom.data.table import HOLDER, Table, column_key
 from fedloom.deploy.site.own_names import OwnNames
 from fedloom.engine.dataset import layout_of, with_layout
+from fedloom.engine.few_labels import with_empty_labels
 from fedloom.engine.gathering import columns_of_names, text_columns
 from fedloom.engine.holding_out import TooFewRows, hold_out
 from fedloom.engine.parts import Parts
@@ -62,8 +63,12 @@ class FileRows(Rows):
         present = {"ignore": [name for name in self._declared.ignore or [] if table.find(name)]}
         absent = {"id": None} if self._declared.id and not table.find(self._declared.id) else {}
         data = self._declared.model_copy(update=present | absent)
-        if data.task == "image-classification" or any(roles.holds_images(table, name) for name in table.columns):
+        self._keeps = parts.algorithm.keeps_unlabeled
+        has_images = any(roles.holds_images(table, name) for name in table.columns)
+        if data.task == "image-classification" or has_images:
             data = data.model_copy(update={k: None for k in ("label", "input") if not _has(table, getattr(data, k))})
+        if self._keeps:
+            data, table = with_empty_labels(data, table, lambda: LABEL if has_images else None)
         try:
             self._data = roles.assign_roles(data, table, None, keep_order=parts.model is not None)
         except JobError as error:
@@ -93,7 +98,7 @@ class FileRows(Rows):
         if self._agreed is None or repr(self._agreed) != repr(layout):
             data = with_layout(self._data.model_copy(update={"task": None, "label": None, "input": None}), layout)
             tables = {name: self._fitted(table, layout) for name, table in self._read.items()}
-            tables = set_unlabelled_aside(data, tables, Options(data))
+            tables = set_unlabelled_aside(data, tables, Options(data), self._keeps)
             self._decoded = {name: with_images_decoded(tables[name], layout) for name in self._read}
             for table in self._decoded.values():
                 _check_numbers(table, layout)
@@ -182,7 +187,7 @@ def _check_numbers(table: Table, layout: Layout) -> None:
 
 def _check_shared(table: Table, classes: Classes, counts: list[int]) -> None:
     """Two spellings of one class would be learnt as two classes."""
-    own = np.bincount(classes.encode(table), minlength=classes.outputs)
+    own = np.bincount(classes.encode(table) + 1, minlength=classes.outputs + 1)[1:]
     only_here = [name for name, mine, total in zip(classes.names, own, counts, strict=True) if mine == total]
     others = [name for name in classes.names if name not in only_here]
     if others and 1 < len(only_here) == np.count_nonzero(own):

@@ -180,9 +180,11 @@ class Work:
         if self._layout is None or question.name not in (*QUESTIONS, "sizes", "holds"):
             raise Overreach(f"the statistic {question.name!r}")
         if question.name == "sizes":
-            return {
-                split: len(self.rows.tables[split]) if split in ("train", *self.can_score) else 0 for split in _SPLITS
-            }
+            tables, layout = self.rows.tables, self._layout
+            sizes = {split: len(tables[split]) if split in ("train", *self.can_score) else 0 for split in _SPLITS}
+            has_classes = layout.task.endswith("-classification") and layout.has_names
+            gaps = np.count_nonzero(tables["train"].text(layout.label.name).codes < 0) if has_classes else 0
+            return sizes | {"unlabeled": int(gaps)}
         if question.name == "holds":  # random, so that the sum tells only whether anyone has the label
             own = {
                 loosely(name)

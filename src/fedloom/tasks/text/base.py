@@ -77,6 +77,10 @@ class TextTask(Task):
         )
         return dataclasses.replace(super().need, **own)
 
+    @property
+    def views(self) -> tuple[str, ...]:
+        return ("none",)
+
     def blank(self, rows: int) -> Examples:
         length, frame = min(_TRIAL_TOKENS, self.features.max_length), self.features.frame(1)
         inputs = [frame.around([self.features.unknown] * (length - frame.size))]

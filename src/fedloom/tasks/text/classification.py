@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fedloom.data.table import Array, Table
+from fedloom.models.transformer import SECOND_TEXT
+from fedloom.tasks.corruption import SHARES, with_tokens_dropped
 from fedloom.tasks.examples import Batch, Examples, Ragged
 from fedloom.tasks.own_task import OwnTarget
 from fedloom.tasks.targets import Classes
@@ -35,6 +37,18 @@ class TextClassification(TextTask):
             cut += len(one) + len(two) > room
         targets = self.target.encode(table) if labelled else np.full(len(table), -1)
         return Examples(Ragged.of(rows), targets, cut_short=cut)
+
+    @property
+    def views(self) -> tuple[str, ...]:
+        return "none", *SHARES
+
+    def viewed(
+        self, examples: Examples, rows: Array, device: torch.device, kind: str, rng: np.random.Generator
+    ) -> Tensor:
+        padding = self.features.padding
+        ids = examples.inputs.padded(rows, padding)
+        is_plain = (ids != padding) & ~np.isin(ids % SECOND_TEXT, self.features.special)
+        return torch.from_numpy(with_tokens_dropped(ids, is_plain, padding, kind, rng)).to(device)
 
     def outcomes(self, module: nn.Module, examples: Examples, rows: Array, size: int, channels_last: bool) -> Batch:
         outputs = self.by_row(module, examples, rows, lambda module, batch: module(batch.inputs).float().cpu())
