@@ -22,7 +22,7 @@ from fedloom.weights import Update, Weights
 _EVEN_SHARE = 0.01  # of a client's prior, so that one with a single class still has something to learn
 _MAIN_CLASS_WORTH = 0.2
 _MOST_EPOCHS = 16
-_STEPS_BY_WORTH = 1.5
+_STEPS_BY_WORTH = 2
 
 
 class LongTail(TurningMean):
@@ -37,7 +37,7 @@ class LongTail(TurningMean):
             return super().train_defaults(situation)
         is_images = situation.task.name == "image-classification"
         return super().train_defaults(situation) | {
-            "steps": 64 if is_images else 20,
+            "steps": 80 if is_images else 20,
             "lr": 0.05 if is_images else 0.02,
             "momentum": 0.9,
             "weight_decay": 0.0 if is_images else 5e-4,
