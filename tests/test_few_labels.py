@@ -93,6 +93,15 @@ def test_a_split_written_to_files_has_no_hidden_label_and_gives_the_same_model(n
     )
 
 
+def test_a_comparison_without_client_labels_has_bounds_of_its_own(tmp_path):
+    x, y = blobs()
+    np.savez(tmp_path / "rows.npz", x=x, y=y)
+    job = JOB | AT_SERVER | {"data.train": tmp_path / "rows.npz", "algorithm": "fixmatch", "runtime.workers": 1}
+    rows = fedloom.compare(job, out=tmp_path / "out", progress=False).rows
+    assert [row.name for row in rows] == ["server-only", "fixmatch", "centralized"]
+    assert [row.trials[0].summary["rows"].get("labeled") for row in rows] == [0, 0, None]
+
+
 def test_the_variant_follows_from_where_the_labels_are(tmp_path):
     def chosen(settings):
         few("fedmatch", settings | {"rounds": 1}, out=(out := tmp_path / str(len(list(tmp_path.iterdir())))))
@@ -214,7 +223,7 @@ def test_impossible_labels_are_refused_before_training():
 
 
 @pytest.mark.parametrize("name", METHODS[:2])
-def test_sites_without_labels_learn_from_the_servers(name, tmp_path):
+def test_sites_without_labels_learn_from_the_servers(name, tmp_path, capsys):
     patients(60, seed=8).to_csv(tmp_path / "checked.csv", index=False)
     patients(150, seed=9).to_csv(tmp_path / "test.csv", index=False)
     job = {"algorithm.name": name, "server.labeled": "checked.csv", "data.test": "test.csv", "rounds": 15}
@@ -225,6 +234,7 @@ def test_sites_without_labels_learn_from_the_servers(name, tmp_path):
     summary, sites = federation.run()
     assert (summary["rows"]["train"], summary["rows"]["labeled"]) == (240, 0) and federation.clients() == [3] * 15
     assert summary["test"]["accuracy"] > 0.75 and summary["pseudo_labels"]["share"] > 0
+    assert ("OTHER SITES GET" in capsys.readouterr().out) == (name == "fedmatch")
     assert {own["model_sha256"] for own in sites.values()} == {summary["model_sha256"]}
 
 

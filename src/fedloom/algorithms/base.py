@@ -122,6 +122,7 @@ class Algorithm(Settings):
     asks_clients: ClassVar[bool] = True  # else the server trains alone
     pools_rows: ClassVar[bool] = False  # one client holds every row
     shares_model: ClassVar[bool] = True  # else its scores depend on the clients' state
+    discloses: ClassVar[tuple[str, ...]] = ()  # to a site's operator: what leaves beside the change and the loss
     text_defaults: ClassVar[dict[str, Any]] = {}  # of its parameters, for text and pretrained models
 
     @property

@@ -13,7 +13,7 @@ from fedloom.algorithms.board import Board, News
 from fedloom.algorithms.client import Client
 from fedloom.algorithms.distilling import divergence
 from fedloom.algorithms.fedmatch_helpers import Peer, latest, most_reliable, nearest, noise_row, validation_rows
-from fedloom.algorithms.pseudo_labels import Consistency, confident, no_loss
+from fedloom.algorithms.pseudo_labels import GUESSES, Consistency, confident, no_loss
 from fedloom.data.table import Array
 from fedloom.job.schema import Count, NonNegative, Share, Whole
 from fedloom.job.settings import JobError
@@ -77,6 +77,7 @@ class FedMatch(Consistency):
     patience: Count | None = None
 
     gathers = True
+    discloses = GUESSES, "what this site has learnt from its unlabelled rows, which OTHER SITES GET as a helper model"
 
     @property
     def needs_labels(self) -> bool:

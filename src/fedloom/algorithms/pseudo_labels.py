@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from fedloom.weights import Weights
 
 _LEAST_STEPS = 8  # in a round
 _BATCH = 64
+GUESSES = "in each round, how many rows got a pseudo-label"
 
 
 def views_of(situation: Situation) -> tuple[str, str]:
@@ -50,6 +51,7 @@ class Consistency(Algorithm):
     needs_classes = True
     takes_labels = True
     takes_unlabeled = True
+    discloses: ClassVar[tuple[str, ...]] = (GUESSES,)
 
     def suited(self, situation: Situation) -> Self:
         labeled, at_server = (24, 32) if situation.from_scratch else (8, 8)

@@ -1,6 +1,7 @@
 """Our recipe for few labels. It needs only sums. docs/few-labels.md gives the reasons for its parts."""
 
 import itertools
+import math
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch.nn import functional
 from fedloom.algorithms.base import Server, Situation
 from fedloom.algorithms.client import Client
 from fedloom.algorithms.fedavgm import MomentumState
-from fedloom.algorithms.pseudo_labels import no_loss, views_of
+from fedloom.algorithms.pseudo_labels import GUESSES, no_loss, views_of
 from fedloom.algorithms.turning_mean import TurningMean
 from fedloom.job.schema import Count, NonNegative, Share
 from fedloom.messages import Record, Weighted
@@ -57,11 +58,13 @@ class SemiSupervised(TurningMean):
     labeled_batch_size: Count | None = None
 
     takes_unlabeled = True
+    discloses = GUESSES, "in each round, its labels and the model's probabilities, each summed by class"
 
     def suited(self, situation: Situation) -> Self:
         own = self.filled(augment=views_of(situation)[1], labeled_batch_size=24 if situation.from_scratch else 8)
         if situation.from_scratch:
-            own = own.filled(beta=0.7, mean_turn=0.15, steps=32)
+            epoch = math.ceil(situation.server_labels / self.batch_size)
+            own = own.filled(beta=0.7, mean_turn=0.15, steps=min(300, max(32, epoch)))
         return TurningMean.suited(own, situation)
 
     def train_defaults(self, situation: Situation) -> dict[str, Any]:

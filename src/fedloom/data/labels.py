@@ -14,8 +14,8 @@ from fedloom.job.schema import Data
 log = logging.getLogger("fedloom")
 
 
-def split_by_label(table: Table, data: Data, options: Options) -> tuple[Table, Table | None]:
-    """The rows with a label, and those without."""
+def split_by_label(table: Table, data: Data, options: Options, hint: str = "") -> tuple[Table, Table | None]:
+    """The rows with a label, and those without. `hint` goes with any word of the latter."""
     assert data.label
     table.column(data.label)  # says so, if there is none
     if data.own_task or data.task == "language-modeling":
@@ -25,10 +25,11 @@ def split_by_label(table: Table, data: Data, options: Options) -> tuple[Table, T
         return table, None
     if not present.any():
         remedy = "Images need a folder for each class." if data.task == "image-classification" else "Check data.label."
-        raise FedloomError(f"{table.name}: no row has a label in {data.label!r}. {remedy}")
+        raise FedloomError(f"{table.name}: no row has a label in {data.label!r}. {remedy}{hint}")
     first = table.error_at(int(present.argmin()), "no label")
     log.warning(
         f"{first}. In all, {(~present).sum():,} of {len(table):,} rows have none; they are not trained on or scored."
+        + hint
     )
     return table.take(np.flatnonzero(present)), table.take(np.flatnonzero(~present))
 

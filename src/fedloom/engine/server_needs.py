@@ -28,7 +28,8 @@ def check_named(parts: Parts) -> None:
             f"{job.algorithm.name} needs unlabelled rows at the server. Name their file in server.unlabeled, "
             "or set some training rows aside with server.unlabeled_rows."
         )
-    if job.clients.kept_labels == 0 and not (parts.algorithm.keeps_unlabeled and server.has_labels):
+    can_do_without = parts.algorithm.keeps_unlabeled and (parts.algorithm.takes_labels or parts.algorithm.needs_labels)
+    if job.clients.kept_labels == 0 and not (can_do_without and server.has_labels):
         if not server.has_labels:
             raise JobError(
                 "clients.labels_per_class = 0 hides every label, and the server has none. "

@@ -46,6 +46,7 @@ from fedloom.tasks.targets import Classes
 log = logging.getLogger("fedloom")
 
 _MOST_NAMED_CLIENTS = 200
+_UNLABELLED_HINT = ' The algorithm "semi-supervised" learns from unlabelled rows.'
 _BY_CLASS = Dirichlet, EqualDirichlet, LabelMix, Shards, Rotated
 
 
@@ -197,7 +198,9 @@ def set_unlabelled_aside(
         if name == "train" and keeps and data.has_classes:
             result[name] = with_gaps(table, data, options)
             continue
-        result[name], rest = split_by_label(table, data, options)
+        result[name], rest = split_by_label(
+            table, data, options, _UNLABELLED_HINT * (name == "train" and data.has_classes)
+        )
         if rest is not None and name == "train":
             result["unlabeled"] = rest
     return result

@@ -30,7 +30,8 @@ def entries_of(job: Job, names: Sequence[str] | None) -> list[Entry]:
     """Each name is a table under [compare], or an algorithm. By default: the job's own, between the two bounds."""
     assert job.algorithm
     if names is None:
-        names = list(dict.fromkeys(["local", *(job.compare or [job.algorithm.name]), "centralized"]))
+        alone = "server-only" if job.clients.kept_labels == 0 else "local"
+        names = list(dict.fromkeys([alone, *(job.compare or [job.algorithm.name]), "centralized"]))
     if isinstance(names, str) or not all(isinstance(name, str) for name in names):
         raise FedloomError('algorithms should be a list of names, such as ["fedavg", "own.py:Own"].')
     if not names or len(set(names)) < len(names):
@@ -84,7 +85,9 @@ def _entry(job: Job, name: str, label: str) -> Entry:
     algorithm = {"name": algorithm} if isinstance(algorithm, str) else {"name": name} | algorithm
     if job.algorithm and algorithm["name"] == job.algorithm.name:  # only then do the job's own parameters belong to it
         algorithm = job.algorithm.model_dump() | algorithm
-    settings = {"algorithm": algorithm} | dict(dotted(table))
+    settings: Settings = {"algorithm": algorithm} | dict(dotted(table))
+    if name == "centralized" and job.clients.kept_labels == 0:  # else it would have nothing to train on
+        settings.setdefault("clients.labels_per_class", "all")
     for key in (*settings, *dict(dotted(grid))):
         if key.startswith(_SPLIT_KEYS) or key in _SERVER_ROW_KEYS:
             raise JobError(f"compare.{name} sets {key}, but all entries share one split. Use --sweep or --set for it.")

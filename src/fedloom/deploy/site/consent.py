@@ -4,6 +4,8 @@ import json
 import textwrap
 from pathlib import Path
 
+from fedloom.algorithms.base import Algorithm
+from fedloom.algorithms.catalog import ALGORITHMS
 from fedloom.deploy.invite import Invite
 from fedloom.deploy.protocol import printable
 from fedloom.deploy.site.rows import Rows
@@ -26,8 +28,9 @@ _SUMS = """
   - counts of labels and categories by hash, and the names that occur ten times or more at all sites together
   - for text: counts of characters; for an LSTM, of words by hash, and the words that several sites use
   - for a pretrained classifier, once: sums of its features for each class, and of their products
-  - in each round, this site's change to the model, its training loss, and how many rows got a pseudo-label
-  - sums from which the model's scores on this site's held-out rows follow
+  - in each round, this site's change to the model, and its training loss
+  - sums from which the model's scores on this site's held-out rows follow"""
+_KEPT = """
 Rows, ids, other columns and this site's report stay here. Every message is logged in sent.jsonl.
 The server and every site get the model, and what is sent back in each round."""
 
@@ -51,7 +54,9 @@ def disclosure(invite: Invite, terms: Terms, rows: Rows) -> str:
         f"Your rows: {sum(map(len, rows.tables.values())):,}, for {layout.task} of {layout.label.name!r}",
         *textwrap.wrap(f"Columns used: {columns}", 118, subsequent_indent="  "),
     ]
-    return "\n".join(map(printable, lines)) + "\n" + (_SECURE if terms.is_secure else _PLAIN) + _SUMS
+    algorithm = ALGORITHMS.get(str(now.get("algorithm.name")), Algorithm)
+    sums = _SUMS + "".join(f"\n  - {line}" for line in algorithm.discloses)
+    return "\n".join(map(printable, lines)) + "\n" + (_SECURE if terms.is_secure else _PLAIN) + sums + _KEPT
 
 
 def _shown(value: object) -> str:
