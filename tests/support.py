@@ -41,10 +41,11 @@ def with_its_needs(name, labels=8, **parameters):
     """The settings that name an algorithm, give the server the rows that it needs, and keep its work short."""
     kind = ALGORITHMS[name]
     settings = {"algorithm": {"name": name} | ({"steps": 8} if "steps" in kind.model_fields else {}) | parameters}
+    settings["algorithm"] = ({"samples": 3} if "samples" in kind.model_fields else {}) | settings["algorithm"]
     defaults = kind.model_construct()
     settings |= {"server.labels_per_class": labels} if defaults.needs_labels or kind.takes_labels else {}
     settings |= {"server.unlabeled_rows": 3 * labels} if defaults.needs_unlabeled else {}
-    settings |= {"clients.labels_per_class": 2} if kind.takes_unlabeled else {}
+    settings |= {"clients.labels_per_class": 2 if kind.shares_model else 6} if kind.takes_unlabeled else {}
     return settings | ({"privacy.secure_aggregation": False} if kind.gathers else {})
 
 

@@ -35,7 +35,7 @@ def train(request):
         return run(JOB | own | (settings or {}), **{"train": blobs()} | arguments)
 
     train.server_rows = 3 * own.get("server.labels_per_class", 0) + own.get("server.unlabeled_rows", 0)
-    train.anneals_over_its_rounds = request.param in ("long-tail", "semi-supervised", "server-only")
+    train.anneals_over_its_rounds = request.param in ("long-tail", "server-only") or "clients.labels_per_class" in own
     return train
 
 
@@ -158,7 +158,10 @@ USUAL = {name: {"threshold": 0.35} for name in ("fixmatch", "uda", "local-fixmat
 USUAL["semi-supervised"] = {"threshold": 0.0}
 USUAL["fedmatch"] = {"threshold": 0.35, "validation_share": 0.5, "unlabeled_weight": 1.0}
 # These parameters act only beside others.
-COMPANY = {"remembered": {"variant": "similarity", "helper_every": 1}, "patience": {"labeled_weight": 300.0}}
+COMPANY = {
+    "remembered": {"variant": "similarity", "helper_every": 1},
+    "patience": {"labeled_weight": 30.0, "server_epochs": 20},
+}
 
 
 @pytest.mark.parametrize("name", sorted(ALGORITHMS))

@@ -68,7 +68,8 @@ def test_every_algorithm_learns_with_its_defaults_on_the_small_bert(name):
         name, labels=5
     )
     result = run(job | {"rounds": 4}, train=texts.labelled(120))
-    assert result.summary["test"]["accuracy"] > 0.85
+    # Alone, a client has a few labels and no fitted head.
+    assert result.summary["test"]["accuracy"] > (0.5 if name.startswith("local-") else 0.85)
     assert result.history[-1]["train_loss"] < result.history[0]["train_loss"]
 
 

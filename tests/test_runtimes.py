@@ -44,7 +44,10 @@ def assert_equal_to_the_simulation(outcomes, runtime):
             continue
         assert isinstance(found, dict), found
         assert found["weights"] == pytest.approx(simulated(variant)["weights"], abs=2e-4), variant
-        assert found["test"] == pytest.approx(simulated(variant)["test"], abs=1e-4), variant
+        scores = dict(simulated(variant)["test"])
+        if runtime in ("grpc", "mqtt"):  # the test rows are at the sites, and FedIC's teacher never leaves the server
+            scores.pop("teacher_accuracy", None)
+        assert found["test"] == pytest.approx(scores, abs=1e-4), variant
         assert found["runtime"]["name"] == runtime
 
 

@@ -68,7 +68,7 @@ class Consistency(Algorithm):
         own: dict[str, Any] = {"augment": views_of(situation)[0]}
         if situation.from_scratch:
             own |= {"epochs": 1} if situation.client_rows > (_LEAST_STEPS - 1) * _BATCH else {"steps": _LEAST_STEPS}
-            own |= {"batch_size": _BATCH, "lr": 0.03, "momentum": 0.9, "clip_gradient": 5.0}
+            own |= {"batch_size": _BATCH, "lr": 0.03, "momentum": 0.9, "clip_gradient": 5.0, "schedule": "cosine"}
         return own
 
     def steps_of(self, client: Client) -> list[tuple[Array | None, Array | None]]:
