@@ -158,17 +158,15 @@ USUAL = {name: {"threshold": 0.35} for name in ("fixmatch", "uda", "local-fixmat
 USUAL["semi-supervised"] = {"threshold": 0.0}
 USUAL["fedmatch"] = {"threshold": 0.35, "validation_share": 0.5, "unlabeled_weight": 1.0}
 # These parameters act only beside others.
-COMPANY = {
-    "remembered": {"variant": "similarity", "helper_every": 1},
-    "patience": {"labeled_weight": 30.0, "server_epochs": 20},
-}
+COMPANY = {"remembered": {"variant": "similarity", "helper_every": 1}}
 
 
 @pytest.mark.parametrize("name", sorted(ALGORITHMS))
 def test_each_parameter_changes_the_result(name):
     changes = PARAMETERS.get(name, {})
     assert changes.keys() == ALGORITHMS[name].model_fields.keys()
-    changes = {key: own for key, own in changes.items() if not (name.startswith("local-") and key in AT_SERVER)}
+    idle = AT_SERVER if name.startswith("local-") else ["patience"]  # which needs a long run, and has its own test
+    changes = {key: own for key, own in changes.items() if key not in idle}
     tables = [{}, *(COMPANY.get(key, {}) | {key: value} for key, value in changes.items())]
     tables = [USUAL.get(name, {}) | table for table in tables + [COMPANY[key] for key in changes if key in COMPANY]]
     job, (x, y) = JOB, blobs(features=36 if "turn" in changes else 6)

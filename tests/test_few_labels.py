@@ -50,7 +50,7 @@ def test_it_learns_and_reports_its_pseudo_labels(name, labels, tmp_path):
 @SCENARIOS
 @pytest.mark.parametrize("name", METHODS)
 def test_hidden_labels_never_reach_the_model(name, labels, monkeypatch):
-    settings = labels | {"algorithm.threshold": 0.4}
+    settings = labels | {"algorithm.threshold": 0.4, "rounds": 8}
     honest, choose = few(name, settings), splitting.rows_left_labelled
 
     def shuffling(job, data, classes, labels, owners):
@@ -119,6 +119,12 @@ def test_fedmatch_sends_fewer_bytes_than_dense_updates(labels):
     sparse, dense = few("fedmatch", settings).summary, few("fedavg", settings | AT_CLIENTS).summary
     assert sparse["bytes_up"] < dense["bytes_up"]
     assert sparse["bytes_up"] + sparse["bytes_down"] < dense["bytes_up"] + dense["bytes_down"]
+
+
+def test_patience_lowers_the_rate_and_so_the_traffic():
+    settings = AT_SERVER | {"rounds": 15, "train.lr": 0.5, "algorithm.threshold": 0.5}
+    steady, slowed = (few("fedmatch", settings | own).history for own in ({}, {"algorithm.patience": 1}))
+    assert slowed[0]["bytes_up"] == steady[0]["bytes_up"] and slowed[-1]["bytes_up"] < steady[-1]["bytes_up"]
 
 
 def test_a_helper_sees_each_view_once(monkeypatch):
