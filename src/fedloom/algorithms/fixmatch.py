@@ -55,8 +55,8 @@ class FixMatch(Consistency):
 
 
 class Uda(FixMatch):
-    threshold: Share = 0.8
-    temperature: Positive = 0.4
+    threshold: Share = 0.0  # annealing keeps the model unsure, so that few rows would reach a higher one
+    temperature: Positive = 1.0
     annealing: bool = True
 
     def labeled_loss(self, client: Client, model: nn.Module, places: Array, progress: float) -> Tensor:
