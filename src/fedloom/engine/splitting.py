@@ -92,7 +92,7 @@ def divide(
     keeps = parts.algorithm.keeps_unlabeled or (keeps_hidden and job.clients.kept_labels is not None)
     tables = set_unlabelled_aside(data, fitted_to(data, tables, job.server), options, keeps)
     classes = _classes(data, tables, as_given, parts.algorithm.takes_unlabeled) if data.has_classes else None
-    if classes and (classes.encode(tables["train"]) < 0).all():
+    if keeps and classes and (classes.encode(tables["train"]) < 0).all():
         data = _without_held_out_shares(data, tables)
     partition = parts.partition or _default_partition(job.clients, sources["train"])
     owner_column = client_column or (HOLDER if isinstance(partition, ByFile | Stored) else None)

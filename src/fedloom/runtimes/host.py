@@ -216,17 +216,23 @@ def update_shapes(network: Network) -> tuple[Any, Any]:
 
 def fault_in(envelope: Any, leaves: list[Any], wanted_shapes: tuple[Any, Any]) -> str | None:
     """Why this reply cannot be used."""
-    shapes: list[Any] = []
-    map_parts(Update, lambda u: shapes.append((shape_of(u.change.total), shape_of(u.statistics.total))), envelope)
-    map_parts(SparseUpdate, lambda u: shapes.append((wanted_shapes[0], shape_of(u.statistics))), envelope)
-    map_parts(Sparse, lambda vector: shapes.append(vector.fits(*wanted_shapes[0]) and wanted_shapes), envelope)
-    if any(shape != wanted_shapes for shape in shapes):
+    fits: list[bool] = []
+    map_parts((Update, SparseUpdate, Sparse), lambda part: fits.append(_fits(part, wanted_shapes)), envelope)
+    if not all(fits):
         return WRONG_SHAPE
     if all(map(is_finite, leaves)):
         return None
     # Whole weights may rightly hold infinity, in a buffer that is a mask.
     bounded = map_parts(Weights, lambda weights: weights.replace(buffers=weights.buffers.clamp(-1, 1)), envelope)
     return None if all(map(is_finite, flatten(bounded)[0])) else NOT_FINITE
+
+
+def _fits(part: Update | SparseUpdate | Sparse, wanted_shapes: tuple[Any, Any]) -> bool:
+    if isinstance(part, Update):
+        return (shape_of(part.change.total), shape_of(part.statistics.total)) == wanted_shapes
+    if isinstance(part, SparseUpdate):
+        return _fits(part.change, wanted_shapes) and shape_of(part.statistics) == wanted_shapes[1]
+    return part.fits(*wanted_shapes[0])
 
 
 def _detached(value: LazyVector | Tensor) -> Tensor:
