@@ -10,17 +10,18 @@ import torch
 
 @contextmanager
 def repeatable() -> Iterator[None]:
-    """One thread and deterministic kernels; the caller's random generators are left as they were."""
-    threads, cudnn = torch.get_num_threads(), torch.backends.cudnn.deterministic
+    """One thread and deterministic kernels; the caller's random generators are left as they were.
+
+    cuDNN would also round the inputs of fp32 convolutions to three digits.
+    """
+    threads = torch.get_num_threads()
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     torch.set_num_threads(1)
-    torch.backends.cudnn.deterministic = True
     try:
-        with torch.enable_grad():
+        with torch.enable_grad(), torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
             yield
     finally:
         torch.set_num_threads(threads)
-        torch.backends.cudnn.deterministic = cudnn
         random.setstate(states[0])
         np.random.set_state(states[1])
         torch.set_rng_state(states[2])

@@ -22,6 +22,7 @@ from fedloom import codec
 from fedloom.allocator import keeping_freed_memory
 from fedloom.errors import FedloomError
 from fedloom.runtimes.pool import Failure, unless_failed
+from fedloom.runtimes.process import repeatable
 
 _LENGTH = struct.Struct("<Q")
 _SOCKET_BUFFER = 4 << 20
@@ -140,9 +141,9 @@ def _serve(
         end.close()
     threading.Thread(target=_exit_with_parent, args=(lifeline,), daemon=True).start()
     gc.freeze()  # collecting would copy the pages shared with the parent
-    torch.set_num_threads(threads)
     serve = None
-    with keeping_freed_memory(), contextlib.suppress(ConnectionError, EOFError):
+    with repeatable(), keeping_freed_memory(), contextlib.suppress(ConnectionError, EOFError):
+        torch.set_num_threads(threads)
         while True:
             try:
                 serve = serve or (payload if callable(payload) else payload.unpack())(index)
