@@ -86,13 +86,15 @@ class FedMatch(Consistency):
     def suited(self, situation: Situation) -> Self:
         own = self.filled(variant="reliability" if situation.server_labels else "similarity")
         share = 0.0 if not own.needs_labels else 1.0 if situation.client_labels else 0.1
-        own = own.filled(validation_share=share, helper_every=1 if own.variant == "reliability" else 10)
+        own = own.filled(
+            unlabeled_weight=0.1, validation_share=share, helper_every=1 if own.variant == "reliability" else 10
+        )
         if own.needs_labels and not own.validation_share:
             raise JobError("algorithm.validation_share is 0, but reliability and patience need such rows. Raise it.")
         if situation.server_labels and not situation.client_labels and own.validation_share == 1:
             raise JobError("algorithm.validation_share = 1 leaves no label to train on. Lower it.")
         if situation.from_scratch:
-            own = own.filled(unlabeled_weight=0.1, l1=1e-4, l2=1e-5, psi_threshold=5e-4, change_threshold=2e-4)
+            own = own.filled(l1=1e-4, l2=1e-5, psi_threshold=5e-4, change_threshold=2e-4)
         else:  # under Adam the two penalties would count as much as the loss, and psi would grow to a second sigma
             least = situation.adam_rate / 2
             own = own.filled(l1=0.0, l2=0.0, psi_threshold=least, change_threshold=least)
@@ -114,8 +116,7 @@ class FedMatch(Consistency):
         board = state.board.showing(torch.cat([sigma, self._pruned(state.psi)]), self.change_threshold)
         state = state.replace(weights=weights, sigma=sigma, board=board)
 
-        downloads = {client: self._download(state, client, server.round, share) for client in server.cohort}
-        replies = server.gather(self.train, each=downloads)
+        replies = server.gather(self.train, each=self._downloads(state, server, share))
         uploads = {client: upload for client, upload in replies.items() if upload is not None}
         visits = {c: version for c, version in state.visits.items() if c not in replies}
         state = state.replace(visits=visits | dict.fromkeys(uploads, board.version))
@@ -139,10 +140,10 @@ class FedMatch(Consistency):
         for step, (labeled, unlabeled) in enumerate(steps):
             share = download.rate_share * client.recipe.rate_share(step, len(steps))
             if labeled is not None:
-                model.step_sigma(self.labeled_weight * client.labeled.loss(model.module, labeled), share)
+                model.step_sigma(client.labeled.loss(model.module, labeled), self.labeled_weight, share)
             if unlabeled is not None:
                 loss = self._unlabeled_loss(client, model.module, unlabeled, advice)
-                model.step_psi(self.unlabeled_weight * loss, self.l1, self.l2, share)
+                model.step_psi(loss, self.unlabeled_weight, self.l1, self.l2, share)
         (new_sigma, new_psi), end = model.parts(), client.learner.network.read()
         return Upload(
             self._difference(new_sigma, sigma) if client.rows else None,
@@ -169,24 +170,27 @@ class FedMatch(Consistency):
         rows.note(places, labels, is_kept)
         return loss
 
-    def _download(self, state: MatchState, client: int, round: int, rate_share: float) -> Download:
-        assert self.helper_every
-        chosen: list[int] = []
-        if self.unlabeled_weight and round % self.helper_every == 0:
-            chosen = (
-                sorted(state.peers) if self.variant == "reliability" else nearest(state.peers, client, self.helpers)
+    def _downloads(self, state: MatchState, server: Server, rate_share: float) -> dict[int, Download]:
+        psi, statistics = state.board.values.chunk(2)[1].float(), state.weights.replace(parameters=torch.empty(0))
+        chosen = {client: self._helpers_of(client, state, server.round) for client in server.cohort}
+        sent = {own: self._difference(state.peers[own].psi.dense(), psi) for own in set().union(*chosen.values())}
+        return {
+            client: Download(
+                state.board.news(state.visits.get(client, 0)), statistics, [sent[own] for own in helpers], rate_share
             )
-        psi = state.board.values.chunk(2)[1].float()
-        return Download(
-            state.board.news(state.visits.get(client, 0)),
-            state.weights.replace(parameters=torch.empty(0)),
-            [self._difference(state.peers[own].psi.dense(), psi) for own in chosen],
-            rate_share,
-        )
+            for client, helpers in chosen.items()
+        }
+
+    def _helpers_of(self, client: int, state: MatchState, round: int) -> list[int]:
+        assert self.helper_every
+        if not self.unlabeled_weight or round % self.helper_every:
+            return []
+        return sorted(state.peers) if self.variant == "reliability" else nearest(state.peers, client, self.helpers)
 
     def _merged(self, state: MatchState, uploads: dict[int, Upload], server: Server, held: Array | None) -> MatchState:
         sigma, psi = state.board.values.float().chunk(2)
         peers, sigmas, psis = dict(state.peers) if self.variant == "similarity" else {}, [], []
+        noise = noise_row(server.learner.task)
         for client, upload in uploads.items():
             own_sigma, own_psi = upload.sigma.dense() if upload.sigma else None, upload.psi.change.dense()
             change = own_psi if own_sigma is None else own_sigma + own_psi
@@ -194,7 +198,7 @@ class FedMatch(Consistency):
             if self.variant == "reliability":
                 mark = torch.tensor(self._validate(model, server, held)["accuracy"])
             else:
-                mark = server.learner.outputs(model, noise_row(server.learner.task), np.arange(1)).inputs[0].softmax(0)
+                mark = server.learner.outputs(model, noise, np.arange(1)).inputs[0].softmax(0)
             peers[client] = Peer(Sparse.of((psi + own_psi).to(self._sent_type)), mark, server.round)
             weight = max(float(mark), _LEAST_WEIGHT) if self.variant == "reliability" else 1.0
             statistics = Weighted.of(upload.psi.statistics, weight)

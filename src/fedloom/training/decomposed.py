@@ -21,18 +21,21 @@ class Decomposed:
         names = [name for name in network.parameters if name not in recipe.held]
         self._weights: list[Tensor] = [network.parameters[name] for name in names]
         self._sigma, self._psi = ([views[name] for name in names] for views in self._views)
+        # Adam's step does not depend on the scale of its loss, so there a loss's weight must scale the rate.
+        self._is_adam = recipe.rule.name != "sgd"
         gains = learner.gains(recipe.rule, names)
         self._optimizers = [Optimizer(recipe.rule, own, None, False, gains) for own in (self._sigma, self._psi)]
 
-    def step_sigma(self, loss: Tensor, rate_share: float) -> None:
-        self._step(self._optimizers[0], with_gradients(loss, self._weights)[1], rate_share)
+    def step_sigma(self, loss: Tensor, weight: float, rate_share: float) -> None:
+        gradients = with_gradients(weight * loss, self._weights)[1]
+        self._step(self._optimizers[0], gradients, rate_share * (weight if self._is_adam else 1))
 
-    def step_psi(self, loss: Tensor, l1: float, l2: float, rate_share: float) -> None:
-        """On the loss plus l2 * sum((sigma - psi)^2) + l1 * sum(|psi|)."""
-        gradients = with_gradients(loss, self._weights)[1]
+    def step_psi(self, loss: Tensor, weight: float, l1: float, l2: float, rate_share: float) -> None:
+        """On weight * loss + l2 * sum((sigma - psi)^2) + l1 * sum(|psi|)."""
+        gradients = with_gradients(weight * loss, self._weights)[1]
         pairs = zip(self._sigma, self._psi, gradients, strict=True)
         totals = [penalty_gradient(sigma, psi, l1, l2).add_(0 if own is None else own) for sigma, psi, own in pairs]
-        self._step(self._optimizers[1], totals, rate_share)
+        self._step(self._optimizers[1], totals, rate_share * (weight if self._is_adam else 1))
 
     def parts(self) -> list[Tensor]:
         """Sigma and psi, flat."""
