@@ -63,6 +63,10 @@ class Server(Protocol):
     def learner(self) -> Learner: ...
 
     @property
+    def threads(self) -> int:
+        """How many of its own it may keep busy while the clients wait."""
+
+    @property
     def annealing(self) -> float:
         """Falls from 1 along a cosine, over train.decay_rounds or else all rounds."""
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,6 @@ from fedloom.messages import Record
 from fedloom.tasks.examples import Examples
 from fedloom.training.learner import Learner, training_loss
 from fedloom.training.lesson import Loss, Recipe, adjusted
-from fedloom.training.losses import ClassLoss
 
 _ROWS_AT_ONCE = 64
 
@@ -52,8 +52,8 @@ class ClientRows:
     def logits(self, model: nn.Module, inputs: Tensor, *, is_distorted: bool = False) -> Tensor:
         """A distorted view leaves BatchNorm's statistics alone, since the model is for plain rows."""
         learner = self._learner
-        with learner.autocast(), learner.steady_norms(model, len(inputs)), learner.kept_statistics(model, is_distorted):
-            return model(inputs).float()[:, : learner.task.target.outputs]
+        with learner.kept_statistics(model, is_distorted):
+            return learner.logits(model, inputs)[:, : learner.task.target.outputs]
 
     @torch.no_grad()
     def opinion(self, model: nn.Module, inputs: Tensor) -> Tensor:
@@ -74,15 +74,16 @@ class ClientRows:
 class LabeledRows(ClientRows):
     losses: list[Tensor] = field(default_factory=list)  # these make the run's training loss
 
+    @cached_property
+    def _own_loss(self) -> Loss | None:
+        return self._recipe.loss_for(self._examples, self._rows, self._learner.task.target.outputs)
+
     def targets(self, places: Array) -> Tensor:
         return torch.from_numpy(self._examples.targets[self._rows[places]]).to(self._learner.device)
 
     def loss(self, model: nn.Module, places: Array, augment: str | None = None, loss: Loss | None = None) -> Tensor:
         """The job's own loss on these rows. Where the job names none, `loss` takes the place of cross-entropy."""
-        learner, recipe = self._learner, dataclasses.replace(self._recipe, loss=self._recipe.loss or loss)
-        if isinstance(recipe.loss, ClassLoss):
-            own = recipe.loss.for_rows(self._examples.targets[self._rows], learner.task.target.outputs)
-            recipe = dataclasses.replace(recipe, loss=own)
+        learner, recipe = self._learner, dataclasses.replace(self._recipe, loss=self._own_loss or loss)
         with learner.autocast(), learner.steady_norms(model, len(places)):
             value = training_loss(learner.task, recipe, model, self.view(places, augment), self.targets(places))
         self.losses.append(value.detach().float())

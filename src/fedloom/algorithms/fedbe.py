@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from fedloom.algorithms.base import Server, Situation, State
-from fedloom.algorithms.distilling import gather_models, imitating, stacked_outputs
+from fedloom.algorithms.distilling import gather_models, imitating
 from fedloom.algorithms.finetune import ServerSteps
 from fedloom.job.schema import Count, NonNegative
-from fedloom.training.lesson import Step
+from fedloom.training.lesson import Objective
 from fedloom.training.optimizer import Memory, StepRule
 from fedloom.weights import Weights
 
@@ -47,16 +47,17 @@ class FedBE(ServerSteps):
             for _ in range(self.samples)
         ]
         teachers = [server.learner.frozen(model) for model in (mean, *sampled, *models * self.with_clients)]
-        return State(self._distil(mean, imitating(lambda inputs: sharpened(stacked_outputs(teachers, inputs))), server))
+        objective = imitating(server, teachers, lambda outputs: sharpened(torch.stack(outputs)), self.steps)
+        return State(self._distil(mean, objective, server))
 
-    def _distil(self, weights: Weights, step: Step, server: Server) -> Weights:
+    def _distil(self, weights: Weights, objective: Objective, server: Server) -> Weights:
         assert self.lr
         rows, size, rule = server.unlabeled, server.unlabeled_batch_size, StepRule("sgd", self.lr, momentum=0.9)
         stops = [*range(self.average_after or self.steps, self.steps, _SNAPSHOT_STEPS), self.steps]
         total = torch.zeros_like(weights.parameters)
         memory: Memory | None = Memory()
         for steps in np.diff([0, *stops]).tolist():
-            trained = rows.take_steps(weights, rule, steps, size, memory, step=step)
+            trained = rows.minimise(weights, rule, objective, steps, memory)
             weights, memory, total = trained.weights, trained.memory, total + trained.weights.parameters
         if len(stops) == 1:
             return weights

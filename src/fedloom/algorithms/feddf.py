@@ -1,7 +1,9 @@
 """FedDF (Lin et al. 2020): on unlabelled rows, the mean model learns the mean of the clients' logits."""
 
+import torch
+
 from fedloom.algorithms.base import Server, State
-from fedloom.algorithms.distilling import gather_models, imitating, stacked_outputs
+from fedloom.algorithms.distilling import gather_models, imitating
 from fedloom.algorithms.finetune import ServerSteps
 from fedloom.training.optimizer import StepRule
 
@@ -18,6 +20,7 @@ class FedDF(ServerSteps):
         assert self.lr
         mean, models = gather_models(server, self.train, state.weights)
         teachers = [server.learner.frozen(model) for model in models]
-        step = imitating(lambda inputs: stacked_outputs(teachers, inputs).mean(0))
-        rule, size = StepRule("adam", self.lr), server.unlabeled_batch_size
-        return State(server.unlabeled.take_steps(mean, rule, self.steps, size, step=step, cosine=True).weights)
+        objective = imitating(server, teachers, lambda outputs: torch.stack(outputs).mean(0), self.steps)
+        return State(
+            server.unlabeled.minimise(mean, StepRule("adam", self.lr), objective, self.steps, cosine=True).weights
+        )

@@ -6,7 +6,7 @@ mean, and distils the result into that mean.
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -16,16 +16,18 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedloom.algorithms.base import Scores, Server, Split
-from fedloom.algorithms.distilling import divergence, gather_models, stacked_outputs
+from fedloom.algorithms.distilling import gather_models, imitating, opinions
 from fedloom.algorithms.finetune import FineTuned, TunedState
+from fedloom.algorithms.server_rows import ServerRows
 from fedloom.job.schema import Positive
 from fedloom.messages import Record
 from fedloom.tasks.examples import Batch
-from fedloom.training.learner import Learner
 from fedloom.training.lesson import Trained
 from fedloom.training.optimizer import Memory, Optimizer, StepRule
 from fedloom.training.probe import Probe
 from fedloom.weights import Weights
+
+_SCORING_ROWS = 32
 
 
 class Calibration(Record):
@@ -54,45 +56,38 @@ class Calibration(Record):
         return torch.lerp(tuned, ensemble, gate[:, None])
 
 
-class Teacher(nn.Module):
+class Teacher:
     def __init__(
-        self,
-        learner: Learner,
-        models: Sequence[Weights],
-        tuned: Weights | None,
-        calibration: Calibration,
-        adjusts: bool,
+        self, server: Server, clients: Sequence[Weights], tuned: Weights | None, calibration: Calibration, adjusts: bool
     ) -> None:
-        super().__init__()
-        self._learner, self._adjusts = learner, adjusts
-        probes = [Probe(learner.frozen(model), str(learner.execution.last_layer)) for model in models]
-        self.clients, self._apart = nn.ModuleList(probes), probes[0].apart
-        self.tuned = None if tuned is None else learner.frozen(tuned)
+        self._server, self._adjusts, self._count, learner = server, adjusts, len(clients), server.learner
+        probes = [Probe(learner.frozen(model), str(learner.execution.last_layer)) for model in clients]
+        self.models: list[nn.Module] = [*probes, *([] if tuned is None else [learner.frozen(tuned)])]
+        self._apart = probes[0].apart
         self._calibration = Calibration(*(own.to(learner.device, copy=True) for own in vars(calibration).values()))
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self._mixed(*self._opinions(inputs))
+    def mixed(self, outputs: list[Tensor]) -> Tensor:
+        """The teacher's logits, from the outputs of its `models`."""
+        (logits, features), tuned = self._apart(torch.stack(outputs[: self._count])), outputs[self._count :]
+        ensemble = self._calibration.adjusted(logits) if self._adjusts else logits.mean(0)
+        return self._calibration.gated(ensemble, tuned[0], features) if tuned else ensemble
 
     def calibrate(self, batches: Iterable[Batch], steps: int, lr: float, memory: Memory) -> tuple[Calibration, Memory]:
         """The models see each batch once. If there are more steps than batches, their outputs serve again."""
         tensors = [own.requires_grad_() for own in vars(self._calibration).values()]
         optimizer = Optimizer(StepRule("adam", lr), tensors, None, stacked=False, memory=memory)
-        seen = ((self._opinions(inputs), targets) for inputs, targets in batches)
-        for opinions, targets in itertools.islice(itertools.cycle(seen), steps):
-            loss = functional.cross_entropy(self._mixed(*opinions), targets)
+        seen = self._outputs(itertools.islice(batches, steps))
+        for outputs, targets in itertools.islice(itertools.cycle(seen), steps):
+            loss = functional.cross_entropy(self.mixed(outputs), targets)
             optimizer.step(torch.autograd.grad(loss, tensors, allow_unused=True))
         return Calibration(*(own.requires_grad_(False).cpu() for own in tensors)), optimizer.memory()
 
-    def _opinions(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The clients' logits and features, and the fine-tuned model's logits."""
-        with self._learner.autocast(), torch.no_grad():
-            logits, features = self._apart(stacked_outputs(list(self.clients), inputs))
-            return logits, features, None if self.tuned is None else self.tuned(inputs).float()
+    def accuracy(self, rows: ServerRows) -> float:
+        seen = self._outputs(rows.one_pass(_SCORING_ROWS, "none"))
+        return sum(int((self.mixed(outputs).argmax(1) == targets).sum()) for outputs, targets in seen) / len(rows)
 
-    def _mixed(self, logits: Tensor, features: Tensor, tuned: Tensor | None) -> Tensor:
-        with torch.autocast(logits.device.type, enabled=False):
-            ensemble = self._calibration.adjusted(logits) if self._adjusts else logits.mean(0)
-            return ensemble if tuned is None else self._calibration.gated(ensemble, tuned, features)
+    def _outputs(self, batches: Iterable[Batch]) -> Iterator[tuple[list[Tensor], Tensor]]:
+        return ((outputs, batch.targets) for batch, outputs in opinions(self._server, self.models, batches))
 
 
 class FedIcState(TunedState):
@@ -154,23 +149,25 @@ class FedIC(FineTuned):
         scores = server.score(state.weights, split)
         if split != "test" or not state.models or (rows := server.held_out(split)) is None:
             return scores
-        teacher = rows.metrics(self._teacher(state, server))
-        return scores.replace(metrics=scores.metrics | {"teacher_accuracy": teacher["accuracy"]})
+        return scores.replace(
+            metrics=scores.metrics | {"teacher_accuracy": self._teacher(state, server).accuracy(rows)}
+        )
 
     def _teacher(self, state: FedIcState, server: Server) -> Teacher:
         assert state.calibration
-        return Teacher(server.learner, state.models, state.tuned, state.calibration, self.adjustment)
+        return Teacher(server, state.models, state.tuned, state.calibration, self.adjustment)
 
     def _distil(self, mean: Weights, teacher: Teacher, memory: Memory, server: Server) -> Trained:
         share = self.distillation_weight
         labelled = server.labeled.batches(self.steps, self.batch_size) if share < 1 else None
+        imitation = imitating(server, teacher.models, teacher.mixed, self.steps, self.temperature)
 
-        def step(model: nn.Module, inputs: Tensor, _: Tensor) -> Tensor:
+        def objective(model: nn.Module, step: int) -> Tensor:
             # Two passes, so that BatchNorm sees each kind of row apart.
-            loss = share * divergence(teacher(inputs), model(inputs), self.temperature)
+            loss = share * imitation(model, step)
             if labelled is None:
                 return loss
             inputs, targets = next(labelled)
-            return loss + (1 - share) * functional.cross_entropy(model(inputs).float(), targets)
+            return loss + (1 - share) * functional.cross_entropy(server.learner.logits(model, inputs), targets)
 
-        return server.unlabeled.take_steps(mean, self.adam, self.steps, server.unlabeled_batch_size, memory, step=step)
+        return server.unlabeled.minimise(mean, self.adam, objective, self.steps, memory)

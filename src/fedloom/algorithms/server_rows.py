@@ -11,7 +11,7 @@ from fedloom.data.table import Array
 from fedloom.messages import Weighted
 from fedloom.tasks.examples import Batch, Examples
 from fedloom.training.learner import Learner
-from fedloom.training.lesson import Lesson, Recipe, Trained, adjusted
+from fedloom.training.lesson import Lesson, Objective, Recipe, Trained, adjusted
 from fedloom.training.optimizer import Memory, StepRule
 from fedloom.weights import Weights
 
@@ -45,15 +45,28 @@ class ServerRows:
         rows, batches = np.arange(len(self)), self._draws(steps, size)
         return self._learn(Lesson(weights, self.examples, rows, self.rng, recipe, None, batches, memory))
 
+    def minimise(
+        self,
+        weights: Weights,
+        rule: StepRule,
+        objective: Objective,
+        steps: int,
+        memory: Memory | None = None,
+        **changes: Any,
+    ) -> Trained:
+        """Like `take_steps`, but each step is on `objective(model, step)`."""
+        recipe = adjusted(Recipe(rule, len(self), steps=steps, objective=objective), changes)
+        return self._learn(Lesson(weights, self.examples, np.arange(len(self)), self.rng, recipe, memory=memory))
+
     def batches(self, steps: int, size: int, augment: str | None = None) -> Iterator[Batch]:
         """Each is drawn afresh, and seen through the job's views unless `augment` names others."""
         for rows in self._draws(steps, size):
             yield self.learner.view(self.examples, rows, augment or self.recipe.augment, self.rng)
 
-    def one_pass(self, size: int) -> Iterator[Batch]:
-        """Every row once, shuffled, and seen through the job's views."""
+    def one_pass(self, size: int, augment: str | None = None) -> Iterator[Batch]:
+        """Every row once, shuffled, and seen as in `batches`."""
         for rows in Recipe(self.recipe.rule, size).batches(np.arange(len(self)), self.rng, no_single_rows=False):
-            yield self.learner.view(self.examples, rows, self.recipe.augment, self.rng)
+            yield self.learner.view(self.examples, rows, augment or self.recipe.augment, self.rng)
 
     def metrics(self, module: nn.Module, rows: Array | None = None) -> dict[str, float]:
         """The scores of any module on these rows, or on some."""

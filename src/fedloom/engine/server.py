@@ -88,6 +88,10 @@ class RoundServer:
         return self._runtime.learner
 
     @property
+    def threads(self) -> int:
+        return self._plan.processes
+
+    @property
     def annealing(self) -> float:
         return annealing(self.round, self._planned_rounds)
 

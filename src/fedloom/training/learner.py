@@ -152,6 +152,11 @@ class Learner:
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         return torch.autocast(self.device.type, torch.bfloat16) if self.execution.bf16 else contextlib.nullcontext()
 
+    def logits(self, module: nn.Module, inputs: Tensor) -> Tensor:
+        """For a loss that an algorithm makes itself."""
+        with self.autocast(), self.steady_norms(module, len(inputs)):
+            return module(inputs).float()
+
     def frozen(self, weights: Weights) -> nn.Module:
         """A module of its own that holds these weights, and only predicts. Run it under `autocast`."""
         return frozen_copy(self.model(weights), self.execution.bf16, self.execution.profile.channels_last)

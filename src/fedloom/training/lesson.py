@@ -57,6 +57,10 @@ class Recipe:
             batches += [shuffled[start:stop] for start, stop in spans[: count - len(batches)]]
         return batches
 
+    def loss_for(self, examples: Examples, rows: Array, classes: int) -> Loss | None:
+        """The loss of whoever holds these rows."""
+        return self.loss.for_rows(examples.targets[rows], classes) if isinstance(self.loss, ClassLoss) else self.loss
+
     def rate_share(self, step: int, steps: int) -> float:
         if self.warmup is None:
             return cosine_share(step, steps) if self.cosine else 1.0
@@ -95,10 +99,7 @@ class Lesson:
     memory: Memory | None = None  # of the optimiser
 
     def loss(self, classes: int) -> Loss | None:
-        loss = self.recipe.loss
-        if self.recipe.objective or not isinstance(loss, ClassLoss):
-            return loss
-        return loss.for_rows(self.examples.targets[self.rows], classes)
+        return None if self.recipe.objective else self.recipe.loss_for(self.examples, self.rows, classes)
 
 
 @dataclass(frozen=True)
