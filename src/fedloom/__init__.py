@@ -10,9 +10,8 @@ if TYPE_CHECKING:
     from fedloom.algorithms.base import Algorithm, Server, State
     from fedloom.algorithms.client import Client
     from fedloom.algorithms.fedavg import FedAvg
-    from fedloom.api import Result, run
+    from fedloom.api import Result, load, run
     from fedloom.messages import Record, Weighted
-    from fedloom.runs.export import load
     from fedloom.tasks.own_task import OwnTask
     from fedloom.weights import Update, Weights
     from fedloom.workflows.compare import compare
@@ -44,7 +43,6 @@ _HOMES = (
     "algorithms.client",
     "algorithms.fedavg",
     "api",
-    "runs.export",
     "workflows.compare",
 )
 

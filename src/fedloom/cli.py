@@ -13,7 +13,7 @@ from fedloom.mpi_launch import mpi_place
 from fedloom.version import __version__
 
 if TYPE_CHECKING:
-    from fedloom.tasks.predictor import Predictor
+    from fedloom.vertical.meeting import Answer, Purpose
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -25,7 +25,11 @@ Overrides = Annotated[
 Sites = Annotated[list[str], typer.Argument(metavar="SITE...", help="The sites' names.")]
 Keys = Annotated[Path, typer.Option("--keys", metavar="DIR", help="The server's key folder.")]
 Finished = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or its model/ folder.")]
-Rows = Annotated[list[str], typer.Argument(metavar="DATA...", help="Files, folders or patterns.")]
+Rows = Annotated[list[str], typer.Argument(metavar="DATA...", help="Files, folders or patterns; or PARTY=FILE.")]
+Yes = Annotated[bool, typer.Option("--yes", help="Accept what will leave this site without being asked.")]
+Dial = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Dial this, not the invite's.")]
+Proxy = Annotated[str | None, typer.Option(metavar="URL", help="Default: HTTPS_PROXY.")]
+Wait = Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="For the server. Default: 300.")]
 OwnModel = Annotated[str | None, typer.Option(metavar="FILE.py:FUNCTION", help="The model's code, if DIR lacks it.")]
 TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run the network.py of a model trained elsewhere.")]
 
@@ -72,8 +76,23 @@ def run(job: Job, out: Out, overrides: Overrides = None) -> None:
     from fedloom import api, terminal
 
     summary = api.run(job, out=out, overrides=_parsed(overrides)).summary
-    if summary["runtime"]["name"] != "mpi" or mpi_place()[0] == 0:
+    if "parties" in summary or summary["runtime"]["name"] != "mpi" or mpi_place()[0] == 0:
         terminal.show_run(summary, out)
+
+
+@app.command()
+def align(
+    data: Annotated[list[str], typer.Argument(metavar="JOB | FILE...", help="A job with parties, or their files.")],
+    out: Out,
+    id: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of ids.")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Find the ids that all parties have, by private set intersection."""
+    from fedloom import api, terminal
+    from fedloom.workflows.aligning import job_of
+
+    changes = _parsed(overrides) | {"algorithm": "align"} | ({"data.id": id} if id else {})
+    terminal.show_run(api.run(job_of(data), out=out, overrides=changes).summary, out)
 
 
 @app.command()
@@ -91,9 +110,16 @@ def invite(
         from fedloom.deploy.server import organising
     from fedloom import terminal
     from fedloom.job.loading import load_job, naming_job
+    from fedloom.launch import plan_parties
 
     with naming_job(job):
-        invites = organising.invite(load_job(job, _parsed(overrides)), sites, host, port, keys, days)
+        if (loaded := load_job(job, _parsed(overrides))).job.parties is None:
+            invites = organising.invite(loaded, sites, host, port, keys, days)
+        else:
+            plan = plan_parties(loaded)
+            from fedloom.deploy.parties import serving
+
+            invites = serving.invite(plan, sites, host, port, keys, days)
     terminal.show_invites(invites, job, keys)
 
 
@@ -113,6 +139,7 @@ def serve(
     keys: Keys,
     out: Out,
     listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Default: the invites' port.")] = None,
+    meet: Annotated[bool, typer.Option("--meet", help="Let a finished run's parties predict or evaluate.")] = False,
     overrides: Overrides = None,
 ) -> None:
     """Run a job with the invited sites. The same command again resumes."""
@@ -120,11 +147,21 @@ def serve(
         from fedloom.deploy.server import organising
     from fedloom import terminal
     from fedloom.job.loading import load_job, naming_job
+    from fedloom.launch import plan_parties
     from fedloom.progress import Display
 
     with naming_job(job), Display(shown=True) as display:
-        finished = organising.serve(load_job(job, _parsed(overrides)), keys, out, listen, display)
-    terminal.show_run(finished.summary, out)
+        if (loaded := load_job(job, _parsed(overrides))).job.parties is not None:
+            plan = plan_parties(loaded)
+            from fedloom.deploy.parties import serving
+
+            summary = serving.serve(plan, keys, out, listen, display, meet)
+        elif meet:
+            raise FedloomError("--meet is for a job with [parties]. Here each site has the whole model.")
+        else:
+            summary = organising.serve(loaded, keys, out, listen, display).summary
+    if not meet:
+        terminal.show_run(summary, out)
 
 
 @app.command()
@@ -133,15 +170,15 @@ def join(
     data: Annotated[list[str], typer.Option(metavar="PATH", help="This site's rows: a file, folder or pattern.")],
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The folder to write.")] = None,
     test: Annotated[list[str] | None, typer.Option(metavar="PATH", help="This site's rows to score on.")] = None,
-    yes: Annotated[bool, typer.Option("--yes", help="Accept the job without being asked.")] = False,
+    yes: Yes = False,
     check: Annotated[bool, typer.Option("--check", help="Only check the rows, without connecting.")] = False,
     column: Annotated[list[str] | None, typer.Option(metavar="YOURS=THEIRS", help="Rename a column.")] = None,
     label: Annotated[list[str] | None, typer.Option(metavar="YOURS=THEIRS", help="Rename a class.")] = None,
     code: Annotated[list[Path] | None, typer.Option(metavar="FILE.py", help="Your copy of custom code.")] = None,
     keys: Annotated[Path | None, typer.Option(metavar="DIR", help="Holds this site's key. Default: in --out.")] = None,
-    server: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Dial this, not the invite's.")] = None,
-    proxy: Annotated[str | None, typer.Option(metavar="URL", help="Default: HTTPS_PROXY.")] = None,
-    wait: Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="For the server. Default: 300.")] = None,
+    server: Dial = None,
+    proxy: Proxy = None,
+    wait: Wait = None,
     overrides: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="As in data.sheet=2023.")
     ] = None,
@@ -156,14 +193,16 @@ def join(
 
     names = OwnNames(parse_pairs("--column", column), parse_pairs("--label", label))
     options = joining.SiteOptions(data, test or [], names, code or [], _parsed(overrides), keys, server, proxy, wait)
+    own = Invite.read(invite)
+    side = _party_side() if "parties" in own.terms.job else joining
     if check:
-        print(joining.check(Invite.read(invite), options))
+        print(side.check(own, options))
         return
     if out is None:
         raise FedloomError("--out is missing. Name a folder for this site's key, log and model, or pass --check.")
     with Display(shown=True, title="Training alone, for this site's report.") as display:
-        summary = joining.join(Invite.read(invite), options, out, display, None if yes else terminal.confirm)
-    terminal.show_site(summary, out)
+        summary = side.join(own, options, out, display, None if yes else terminal.confirm)
+    (terminal.show_run if "parties" in summary else terminal.show_site)(summary, out)
 
 
 @app.command()
@@ -210,28 +249,45 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print everything as JSON.")] = False,
     model: OwnModel = None,
     trust_code: TrustCode = False,
+    yes: Yes = False,
+    server: Dial = None,
+    proxy: Proxy = None,
+    wait: Wait = None,
     overrides: Overrides = None,
 ) -> None:
     """Score a finished model on labelled rows."""
     from fedloom import terminal
 
-    terminal.show_evaluation(_load(folder, model, trust_code, overrides).evaluate(data), as_json)
+    loaded = _load(folder, model, trust_code, overrides)
+    if not hasattr(loaded, "parties"):
+        terminal.show_evaluation(loaded.evaluate(data), as_json)
+    elif result := _consult(loaded, folder, "evaluate", data, yes, server, proxy, wait).evaluation:
+        terminal.show_evaluation(result, as_json)
 
 
 @app.command()
 def predict(
     folder: Finished,
     data: Rows,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="A .csv, .jsonl or .parquet file.")],
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="A .csv, .jsonl or .parquet file.")] = None,
     model: OwnModel = None,
     trust_code: TrustCode = False,
+    yes: Yes = False,
+    server: Dial = None,
+    proxy: Proxy = None,
+    wait: Wait = None,
     overrides: Overrides = None,
 ) -> None:
     """Write a finished model's prediction for each row."""
     from fedloom.workflows.predictions import write_predictions
 
-    count = write_predictions(_load(folder, model, trust_code, overrides), data, out)
-    print(f"Wrote {count:,} predictions to {out}.")
+    loaded = _load(folder, model, trust_code, overrides)
+    if not hasattr(loaded, "parties"):
+        print(f"Wrote {write_predictions(loaded, data, out):,} predictions to {out}.")
+    elif (answer := _consult(loaded, folder, "predict", data, yes, server, proxy, wait, out)).columns:
+        lacking = len(answer.columns["prediction"]) - answer.shared
+        empty = f" {lacking:,} more rows have none, since another party lacks their ids." * bool(lacking)
+        print(f"Wrote {answer.shared:,} predictions to {out}.{empty}")
 
 
 def _parsed(overrides: list[str] | None) -> dict[str, Any]:
@@ -240,13 +296,41 @@ def _parsed(overrides: list[str] | None) -> dict[str, Any]:
     return dict(map(parse_override, overrides or []))
 
 
-def _load(folder: Path, model: str | None, trust_code: bool, overrides: list[str] | None) -> "Predictor":
+def _load(folder: Path, model: str | None, trust_code: bool, overrides: list[str] | None) -> Any:
     from fedloom import plugins
-    from fedloom.runs.export import load
+    from fedloom.api import load
 
     return load(
         folder, model=plugins.load(model) if model else None, trust_code=trust_code, overrides=_parsed(overrides)
     )
+
+
+def _party_side() -> Any:
+    with missing_extra("vertical", "Joining as a party"):
+        from fedloom.deploy.parties import joining
+    return joining
+
+
+def _consult(
+    model: Any,
+    folder: Path,
+    purpose: "Purpose",
+    data: list[str],
+    yes: bool,
+    server: str | None,
+    proxy: str | None,
+    wait: float | None,
+    out: Path | None = None,
+) -> "Answer":
+    from fedloom import terminal
+    from fedloom.deploy.site.joining import SiteOptions
+    from fedloom.workflows.meetings import consult
+
+    options = SiteOptions(data, server=server, proxy=proxy, wait=wait)
+    answer = consult(model, folder, purpose, options, None if yes else terminal.confirm, out)
+    if not (answer.columns or answer.evaluation):
+        print(f"Took part with {answer.shared:,} shared rows. {model.parties[0]} has the result.")
+    return answer
 
 
 class _Warnings(logging.Handler):

@@ -46,6 +46,11 @@ def listed(names: Sequence[str], most: int = 20) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
+def printable(text: str) -> str:
+    """A peer's text, made safe for a terminal."""
+    return "".join(letter if letter.isprintable() else "?" for letter in text[:2000])
+
+
 @contextmanager
 def missing_extra(extra: str, purpose: str) -> Iterator[None]:
     try:

@@ -9,9 +9,11 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any, Protocol, Self, dataclass_transform
 
 import torch
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 from torch import Tensor
 
 RECORD_TYPES: dict[str, type[Record]] = {}
@@ -32,6 +34,25 @@ class Record:
 
     def replace(self, **changes: Any) -> Self:
         return type(self)(**(vars(self) | changes))
+
+
+class Message(Record):
+    """A record from a peer that is not trusted to keep to the fields' types."""
+
+    __pydantic_config__ = ConfigDict(strict=True, revalidate_instances="always", arbitrary_types_allowed=True)
+
+
+def is_well_formed(message: Message) -> bool:
+    try:
+        _adapter(type(message)).validate_python(message)  # type: ignore[arg-type]
+    except ValidationError:
+        return False
+    return True
+
+
+@cache
+def _adapter(kind: type[Message]) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
 
 
 class Vectors(Protocol):

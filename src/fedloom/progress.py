@@ -76,17 +76,24 @@ class Display:
             where = f"{job.runtime.name}, {'with' if job.privacy.secure_aggregation else 'without'} secure aggregation"
         elif job.runtime.name != "local":
             where += f" under {job.runtime.name}"
-        self._console.print(
+        self.begin(
             self._title
             or f"{job.data.task}: {plan.dataset.rows['train']:,} training rows, {job.clients.count:,} "
             f"{'sites' if job.runtime.has_sites else 'clients'}, "
-            f"{_short(job.model.name)}, {_short(job.algorithm.name)}; {where}"
+            f"{_short(job.model.name)}, {_short(job.algorithm.name)}; {where}",
+            job.rounds,
+            done,
         )
+
+    def begin(self, title: str, rounds: int, done: int) -> None:
+        self._console.print(title)
         if done:
             self._console.print(f"Resuming after round {done}.")
-        self._rounds, self._first = job.rounds, done
+        self._rounds, self._first = rounds, done
         self._began = self._logged = time.perf_counter()
-        self._task = self._bar.add_task("", total=job.rounds, completed=done)
+        for task in self._bar.task_ids:  # of an attempt that was broken off
+            self._bar.remove_task(task)
+        self._task = self._bar.add_task("", total=rounds, completed=done)
         self._bar.start()
 
     def round_ended(self, line: dict[str, Any]) -> None:

@@ -20,12 +20,34 @@ _MOST_LINES = 20
 
 
 def show_run(summary: Mapping[str, Any], out: Path) -> None:
+    if "parties" in summary:
+        _show_parties(summary, out)
+        return
     why = {"target": " (target reached)", "plateau": " (no further gain)"}.get(summary["stopped"], "")
     kept = f" Kept the model of round {summary['best_round']}." if "best_round" in summary else ""
     print(f"Finished {summary['rounds']} rounds in {summary['seconds']:.1f} s{why}.{kept}")
     if summary["test"]:
         print(f"Test: {scores_text(summary['test'])}")
     print(f"Model: {out / 'model'}\nReport: {out / 'report.html'}")
+
+
+def _show_parties(summary: Mapping[str, Any], out: Path) -> None:
+    rows, (leader, second, *_) = summary["rows"], summary["parties"]
+    if "shared" in rows:
+        print(f"The parties share {rows['shared']:,} ids.", *sorted(out.glob("private/**/shared-ids.csv")), sep="\n")
+        return
+    rounds = f"{summary['rounds']} round{'s' * (summary['rounds'] > 1)}"
+    print(f"Finished {rounds} in {summary['seconds']:.1f} s, on {rows['train']:,} shared rows.")
+    for name, own in summary["parties"].items():
+        if own.get("compressed"):
+            print(
+                f"{name} compressed its {own['inputs']:,} inputs to {own['directions']} directions first, "
+                "since its gradients would otherwise expose single rows."
+            )
+    titles = {"test": "Test", "alone": f"{leader} alone", "handed_labels": f"{second}, if handed the labels"}
+    for key in filter(summary.get, titles):
+        print(f"{titles[key]}: {scores_text(summary[key])}")
+    print(f"Model: {out / 'model'}\n" * (out / "model").exists() + f"Report: {out / 'report.html'}")
 
 
 def show_invites(invites: Mapping[Path, "Invite"], job: Path, keys: Path) -> None:

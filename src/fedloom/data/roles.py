@@ -63,11 +63,7 @@ def _text_roles(data: Data, table: Table, free: list[str]) -> tuple[TaskName, li
         return None
     inputs, label = columns.roles(task)
     label = label or guess_label(table)
-    if (
-        not data.task
-        and task == "text-classification"
-        and _guess_task(data, table, label, False).endswith("regression")
-    ):
+    if not data.task and task == "text-classification" and guess_task(data, table, label, False).endswith("regression"):
         return None
     if not any(any(table.texts(name)) for name in inputs):
         raise JobError(f"{table.name}: column {inputs[-1]!r} is empty. Name the column of texts in data.input.")
@@ -77,18 +73,21 @@ def _text_roles(data: Data, table: Table, free: list[str]) -> tuple[TaskName, li
 def _table_roles(data: Data, table: Table, free: list[str], keep_order: bool) -> tuple[TaskName, list[str], str]:
     label = data.label or guess_label(table)
     inputs = data.input or [name for name in free if name != label]
-    if not (data.input or keep_order):
-        by_key = {column_key(name): name for name in inputs}
-        inputs = [by_key[key] for key in natural_order(list(by_key))]
+    inputs = inputs if data.input or keep_order else in_natural_order(inputs)
     if not inputs:
         raise JobError(f"{table.name} has no column to learn from besides the label {label!r}.")
     images = [name for name in inputs if holds_images(table, name)]
-    task = data.task or _guess_task(data, table, label, bool(images))
+    task = data.task or guess_task(data, table, label, bool(images))
     if task == "image-classification":
         if len(images) != 1:
             raise JobError(f"{table.name} has {len(images)} image columns. Name one in data.input, or set data.task.")
         inputs = images
     return task, inputs, label
+
+
+def in_natural_order(columns: list[str]) -> list[str]:
+    by_key = {column_key(name): name for name in columns}
+    return [by_key[key] for key in natural_order(list(by_key))]
 
 
 def is_id(table: Table, name: str) -> bool:
@@ -157,7 +156,7 @@ def holds_images(table: Table, name: str) -> bool:
     return isinstance(column, Pictures) or (isinstance(column, np.ndarray) and column.ndim in (3, 4))
 
 
-def _guess_task(data: Data, table: Table, label: str, has_images: bool) -> TaskName:
+def guess_task(data: Data, table: Table, label: str, has_images: bool) -> TaskName:
     is_open = not data.own_task and data.classes is None and label not in (data.categorical or [])
     if is_open and _is_quantity(table, label, has_images):
         return "tabular-regression"

@@ -5,11 +5,9 @@ server sends one Request at a time, and the site one Reply to each.
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from fedloom import codec
 from fedloom.aggregation.lanes import Form, Scale
@@ -17,7 +15,8 @@ from fedloom.aggregation.masking import Keys
 from fedloom.aggregation.rules import FEWEST_SITES
 from fedloom.algorithms.base import Split
 from fedloom.deploy.terms import Terms
-from fedloom.messages import Record
+from fedloom.messages import Message as Message
+from fedloom.messages import is_well_formed
 from fedloom.runtimes.calls import Call
 from fedloom.tasks.layout import Layout
 from fedloom.transports.link import BadFrame, Link
@@ -27,10 +26,6 @@ GREETING_BYTES = 16 << 20
 ENVELOPE_BYTES = 1 << 14  # a reply may always have so many more than its allowance
 MOST_BYTES = 64 << 30
 FEWEST_ROWS = 10  # in any statistic
-
-
-class Message(Record):
-    __pydantic_config__ = ConfigDict(strict=True, revalidate_instances="always", arbitrary_types_allowed=True)
 
 
 # Getting in. Hello and Refused must keep their form in every version.
@@ -171,6 +166,36 @@ class Revealed(Message):
     shares: dict[str, bytes]
 
 
+# Meetings of a job's parties. Each attempt has a number, which all its requests and replies carry.
+
+
+class Attend(Message):
+    """In place of Join."""
+
+    purpose: Literal["train", "predict", "evaluate"]
+    key: bytes  # for sealing letters
+
+
+class Begin(Message):
+    keys: dict[str, bytes]
+    nonce: bytes
+
+
+class Parcel(Message):
+    """A letter. One between two parties is sealed, so that the server cannot read it."""
+
+    party: str  # to whom it goes; once it is passed on, from whom it is
+    content: bytes
+
+
+class Pause(Message):
+    reason: str
+
+
+class Done(Message):
+    pass
+
+
 # Envelopes.
 
 
@@ -209,25 +234,16 @@ def parse(data: memoryview) -> Message:
     """Every field has its declared type, or BadFrame is raised."""
     try:
         message = codec.decode(data)
-        for part in (message, message.body) if isinstance(message, Request | Reply) else (message,):
-            if not isinstance(part, Message):
-                raise BadFrame("it sent something that is no message of the protocol")
-            _adapter(type(part)).validate_python(part)  # type: ignore[arg-type]
-    except (codec.CodecError, ValidationError):
+    except codec.CodecError:
         raise BadFrame("it sent a malformed message") from None
+    for part in (message, message.body) if isinstance(message, Request | Reply) else (message,):
+        if not isinstance(part, Message):
+            raise BadFrame("it sent something that is no message of the protocol")
+        if not is_well_formed(part):
+            raise BadFrame("it sent a malformed message")
     return message
 
 
 def fewest_to_score(secure: bool) -> tuple[int, int]:
     """Sites, and held-out rows at each, so that a score covers FEWEST_ROWS."""
     return (FEWEST_SITES, 4) if secure else (2, 5)
-
-
-def printable(text: str) -> str:
-    """A peer's text, made safe for a terminal."""
-    return "".join(letter if letter.isprintable() else "?" for letter in text[:2000])
-
-
-@cache
-def _adapter(kind: type[Message]) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)

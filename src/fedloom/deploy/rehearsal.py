@@ -4,14 +4,11 @@ They are invited, enrol, and answer as real sites do. Only the reading and split
 """
 
 import dataclasses
-import shutil
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, as_completed
 from contextlib import closing
 from dataclasses import dataclass
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,18 +18,24 @@ import numpy as np
 from fedloom import plugins
 from fedloom.data.table import Array, Table
 from fedloom.deploy.invite import Invite
+from fedloom.deploy.loopback import (
+    HOST,
+    SILENCE,
+    WAIT_SECONDS,
+    check_broker,
+    enrolled,
+    invite_texts,
+    rehearsal_keys,
+    silently,
+    start_sites,
+)
 from fedloom.deploy.protocol import fewest_to_score
-from fedloom.deploy.route import Route
-from fedloom.deploy.server.keys import KeyFolder
 from fedloom.deploy.server.premises import Premises
 from fedloom.deploy.server.serving import Serving
-from fedloom.deploy.site.connection import Connection
 from fedloom.deploy.site.ledger import Ledger
-from fedloom.deploy.site.membership import Membership
 from fedloom.deploy.site.participant import Participant
 from fedloom.deploy.site.responder import Responder
 from fedloom.deploy.site.rows import Rows
-from fedloom.deploy.site.sent_log import SentLog
 from fedloom.deploy.site.work import Work
 from fedloom.deploy.terms import at_site
 from fedloom.engine.dataset import classes_of, layout_of, with_layout
@@ -42,18 +45,12 @@ from fedloom.engine.rounds import Narrator
 from fedloom.engine.splitting import Division, divide
 from fedloom.job.loading import CODE_KEYS, LoadedJob, lookup
 from fedloom.job.schema import Job
-from fedloom.job.settings import JobError
 from fedloom.models import hub
 from fedloom.runs.folder import RunFolder
-from fedloom.runtimes.workers import Workers
 from fedloom.tasks.layout import Layout
-from fedloom.transports.address import Address
 
 _OWN_PROCESSES = 12  # beyond so many, and beyond the cores, sites share processes
 _MOST_SCORING_SITES = 50
-_WAIT_SECONDS = 120.0
-_SILENCE = 120.0  # on one machine a death is seen at once, while a heavy load can look like silence
-_ENROLLING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -79,29 +76,24 @@ class _Stage:
 
     def _play(self, client: int, text: str) -> None:
         invite = Invite.parse(text)
-        (folder := self.folder / invite.site).mkdir(parents=True, exist_ok=True)
-        (folder / "site.key").unlink(missing_ok=True)
-        sent, terms = SentLog(folder / "sent.jsonl"), invite.terms
-        connection = Connection(invite.route, Membership(folder, invite), sent, _silently)
-        with _ENROLLING:
-            connection.persist(connection.enrol, _WAIT_SECONDS)
+        connection, sent = enrolled(invite, folder := self.folder / invite.site)
+        terms = invite.terms
         localise = partial(at_site, code=terms.code, files=self.code, own=self.settings, given=self.given)
         work = Work(terms, Rows(self.tables[client], self.layout), localise, self.given, folder / "state")
         responder = Responder(invite.site, work, Ledger(folder, terms.digest))
-        Participant(work, responder, connection, sent, _silently).run(_WAIT_SECONDS, _silently, _silently)
+        Participant(work, responder, connection, sent, silently).run(WAIT_SECONDS, silently, silently)
 
 
 def rehearse(loaded: LoadedJob, parts: Parts, given: Given, folder: RunFolder, narrator: Narrator) -> Finished:
     runtime = parts.job.runtime
-    if runtime.name == "mqtt" and not runtime.broker:
-        raise JobError('runtime.name = "mqtt" needs a broker. Set runtime.broker = "HOST:PORT".')
+    check_broker(runtime)
     check_start(parts, folder)
     digests: dict[str, str] = {}
     division, tables = divide(parts, given, lambda key, source: digests.update({key: source.digest()}))
     parts = for_task(loaded, parts, division.data.task)
     layout = layout_of(parts, division.data, tables["train"])
     job = parts.job.model_copy(update={"data": with_layout(division.data, layout), "clients": division.clients})
-    job = job.model_copy(update={"deploy": job.deploy.filled(silence=_SILENCE)})
+    job = job.model_copy(update={"deploy": job.deploy.filled(silence=SILENCE)})
     shares, own = _dealt(job, division, tables)
     classes = classes_of(division, layout, tables["train"])
     premises = Premises(
@@ -122,23 +114,14 @@ def rehearse(loaded: LoadedJob, parts: Parts, given: Given, folder: RunFolder, n
         }
     stage = _Stage(shares, layout, objects, code, settings, folder.private.absolute() / "sites")
     with folder.locked():
-        shutil.rmtree(folder.private / "keys", ignore_errors=True)
-        (keys := KeyFolder(folder.private / "keys")).create_if_missing()
+        keys, route = rehearsal_keys(runtime, folder)
         serving = Serving(premises, keys, folder, narrator, len(names), lambda paused: workers.check(all_needed=paused))
         if serving.has_nothing_left:
             return serving.run()
-        route = Route(Address("127.0.0.1", 0))
-        if runtime.name == "mqtt":
-            route = Route.to_broker(str(runtime.broker), runtime.broker_tls, keys.roster().broker_secret)
         count = _process_count(runtime.workers, len(names))
-        # A process in which gRPC has run cannot fork children that use it.
-        workers = Workers(
-            stage.start, count, 1, folder.private, may_fork=bool(route.secret) or "grpc" not in sys.modules
-        )
-        with closing(workers), serving.open(route, ["127.0.0.1"]) as port:
-            route = dataclasses.replace(route, address=Address("127.0.0.1", port)) if port else route
-            invites = keys.invite(names, route, None, timedelta(days=1), premises.terms)
-            texts = list(enumerate(invite.text() for invite in invites))
+        workers = start_sites(stage.start, count, route, folder)
+        with closing(workers), serving.open(route, [HOST]) as port:
+            texts = list(enumerate(invite_texts(keys, names, route, port, premises.terms)))
             workers.hand_out([dict(texts[index::count]) for index in range(count)])
             return serving.run()
 
@@ -175,7 +158,3 @@ def _settle(outcome: Future[None], task: Callable[[], None]) -> None:
         outcome.set_result(None)
     except Exception as error:
         outcome.set_exception(error)
-
-
-def _silently(_: object) -> None:
-    pass

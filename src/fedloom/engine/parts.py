@@ -17,7 +17,7 @@ from fedloom.data.partitions import PARTITIONS, Partition
 from fedloom.engine import defaults, fine_tuning
 from fedloom.errors import FedloomError, suggest
 from fedloom.job.loading import LoadedJob, choose
-from fedloom.job.schema import Job, Train
+from fedloom.job.schema import VERTICAL_ALGORITHMS, Job, Train
 from fedloom.job.settings import JobError, Part, Settings
 from fedloom.models.catalog import architecture_of
 from fedloom.training.lesson import Loss, Step
@@ -55,6 +55,7 @@ class Parts:
 
 
 def choose_parts(loaded: LoadedJob, given: Given) -> Parts:
+    _refuse_vertical(loaded.job)
     job = loaded.job.filled(algorithm=defaults.algorithm(loaded.job) if given.algorithm is None else Part(name=""))
     runtime = job.runtime.filled(name="local")
     # A simulation leaves it unset: the job file that it writes may be deployed, and must not switch masking off.
@@ -129,6 +130,14 @@ def for_task(loaded: LoadedJob, parts: Parts, task: str | None) -> Parts:
     own = plugins.load(part.name) if plugins.is_reference(part.name) else None
     algorithm, part = _algorithm(dataclasses.replace(loaded, job=told), part, own)
     return dataclasses.replace(parts, job=parts.job.model_copy(update={"algorithm": part}), algorithm=algorithm)
+
+
+def _refuse_vertical(job: Job) -> None:
+    if job.parties is not None:
+        raise JobError("this command is not for a job with [parties]. The report of fedloom run has its comparison.")
+    if job.data.overlap or (job.algorithm and job.algorithm.name in VERTICAL_ALGORITHMS):
+        key = "data.overlap" if job.data.overlap else f"algorithm.name = {job.algorithm and job.algorithm.name!r}"
+        raise JobError(f"{key} is for parties that hold different columns. Give each a [parties.NAME] with its file.")
 
 
 def described(name: str, settings: Settings) -> Part:

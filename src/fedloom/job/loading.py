@@ -87,9 +87,10 @@ def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapp
     for chosen, displaced in (("steps", "epochs"), ("epochs", "steps")):
         if f"train.{chosen}" in overrides and f"train.{displaced}" not in overrides:
             values["train"].pop(displaced, None)
+    usual_algorithm = "secureboost" if "parties" in values else "fedavg"
     for key in ("model", "algorithm"):  # parameters alone tune the default part
         if isinstance(values.get(key), dict):
-            values[key].setdefault("name", "auto" if key == "model" else "fedavg")
+            values[key].setdefault("name", "auto" if key == "model" else usual_algorithm)
     return LoadedJob(validate(Job, values), frozenset(leftovers))
 
 
@@ -151,7 +152,8 @@ def _anchor_paths(values: dict[str, Any], folders: list[Path]) -> None:
         found = (f for f in folders if (f / path).exists() or glob.glob(str(path), root_dir=f))  # noqa: PTH207
         return os.path.normpath(next(found, folders[0]) / path)
 
-    for key in DATA_KEYS:
+    parties = values["parties"] if isinstance(values.get("parties"), dict) else {}
+    for key in (*DATA_KEYS, *(f"parties.{name}.{split}" for name in parties for split in ("train", "test"))):
         if (paths := lookup(values, key)) is not None:
             assign(values, key, [anchored(path) for path in (paths if isinstance(paths, list) else [paths])])
     for key in FILE_KEYS:

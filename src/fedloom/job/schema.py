@@ -20,6 +20,7 @@ Views = Literal["none", "weak", "strong", "crop", "flip", "crop-flip", "strong-f
 TextTaskName = Literal["text-classification", "sequence-tagging", "question-answering", "seq2seq", "language-modeling"]
 TaskName = Literal["image-classification", "tabular-classification", "tabular-regression", TextTaskName]
 TEXT_TASKS: tuple[str, ...] = get_args(TextTaskName)
+VERTICAL_ALGORITHMS = ("vertical-logistic", "vertical-linear", "secureboost", "transfer", "align")
 
 
 def _known_encoding(name: str) -> str:
@@ -82,11 +83,22 @@ class Data(Reading):
     imbalance: Annotated[float, Field(ge=1)] = 1.0
     shots: Annotated[list[Count], Field(min_length=2, max_length=2), AfterValidator(_rising)] | None = None
     split_seed: Seed | None = None
+    overlap: Count | None = None
 
     @property
     def has_classes(self) -> bool:
         """Each row has one class."""
         return str(self.task).endswith("-classification") and not self.own_task
+
+
+class Party(Reading):
+    train: Names | None = None
+    test: Names | None = None
+    label: Name | None = None
+    id: Name | None = None
+    input: Names | None = None
+    ignore: Names | None = None
+    categorical: Names | None = None
 
 
 class Server(Settings):
@@ -212,6 +224,7 @@ class Job(Settings):
     eval_every: Annotated[int, Field(ge=0)] | None = None
     tensorboard: bool = False
     data: Data = Data()
+    parties: dict[str, Party] | None = None
     server: Server = Server()
     clients: Clients = Clients()
     model: Part | None = None

@@ -1,7 +1,8 @@
 """The base of every table of settings, and readable messages for mistakes in one."""
 
+import itertools
 from collections.abc import Mapping
-from typing import Any, Self, TypeVar, get_args
+from typing import Any, Self, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
@@ -53,11 +54,14 @@ def _explain(kind: type[BaseModel], problem: Mapping[str, Any], prefix: str) -> 
     # Pydantic's location also holds the names of union branches; only fields belong in the key.
     path: list[str] = []
     owner: type[BaseModel] | None = kind
-    for name in problem["loc"]:
+    names = iter(problem["loc"])
+    for name in names:
         if owner is None or name not in owner.model_fields:
             break
         path.append(name)
-        owner = _table_type(owner.model_fields[name].annotation)
+        annotation = owner.model_fields[name].annotation
+        if (owner := _table_type(annotation)) is None and (named := _type_of_named_tables(annotation)):
+            path, owner = path + list(itertools.islice(names, 1)), named
     key = ".".join(filter(None, [prefix, *path]))
     if problem["type"] == "extra_forbidden" and owner is not None:
         unknown = str(problem["loc"][-1])
@@ -77,6 +81,10 @@ def _table_type(annotation: Any) -> type[BaseModel] | None:
         if isinstance(option, type) and issubclass(option, BaseModel):
             return option
     return None
+
+
+def _type_of_named_tables(annotation: Any) -> type[BaseModel] | None:
+    return next((_table_type(own) for own in get_args(annotation) if get_origin(own) is dict), None)
 
 
 def _dotted_keys(kind: type[BaseModel]) -> list[str]:

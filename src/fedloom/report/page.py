@@ -70,6 +70,20 @@ def site_page(job: Mapping[str, Any], summary: Mapping[str, Any], sent: Sequence
     )
 
 
+def vertical_page(job: Mapping[str, Any], summary: Mapping[str, Any], history: Lines) -> str:
+    losses = [(line["round"], line["train_loss"]) for line in history if "train_loss" in line]
+    series: Any = {"training": tuple(zip(*losses, strict=True))}
+    return render(
+        "vertical.html",
+        job=job,
+        job_text=job_text(job),
+        summary=summary,
+        curve=charts.lines(series, "round", "loss") if losses else None,
+        classes=summary.get("details", {}).get("classes"),
+        lower_is_better=LOWER_IS_BETTER,
+    )
+
+
 def render(template: str, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("fedloom.report"),

@@ -108,14 +108,6 @@ def load(
     trust_code: bool = False,
     overrides: Mapping[str, Any] | None = None,
 ) -> Predictor:
-    """Opens a finished model.
-
-    Args:
-        folder: A run folder, or its `model/` folder, wherever that now is.
-        model: The module, or the function that makes it, if it was passed from Python for training.
-        trust_code: Run the code in the folder even though this account did not train with it.
-        overrides: Keys for reading files, such as {"data.encoding": "cp1252"}.
-    """
     path = Path(folder).expanduser()
     path = path if (path / _CONFIG).is_file() else path / "model"
     if not (path / _CONFIG).is_file():

@@ -17,6 +17,7 @@ from fedloom.errors import FedloomError
 from fedloom.storage import make_durable, write_atomically, writing
 
 FORMAT = 1
+PARTY_FILE = "party.json"  # in the folder of each party's part of a model
 _LOCK_SECONDS = 1.0  # the workers of a killed run hold the lock for a moment longer
 
 

@@ -82,7 +82,7 @@ def describe(data: Data, table: Table, longest_side: int) -> Layout:
         inputs = [Field(first, kind, (channels, *(data.image_size or size)))]
     else:
         glance = table.take(slice(1))
-        inputs = [_field(table, glance, name, name in (data.categorical or [])) for name in data.input]
+        inputs = [describe_column(table, glance, name, name in (data.categorical or [])) for name in data.input]
     if data.own_task or data.task != "tabular-regression":
         is_named = data.has_classes or data.task == "sequence-tagging"
         return Layout(data.task, inputs, Field(data.label, "category" if is_named else "text"))
@@ -93,7 +93,7 @@ def _is_history(data: Data, table: Table, name: str) -> bool:
     return data.task == "seq2seq" and len(data.input or []) > 1 and isinstance(table.take(slice(1)).column(name), Lists)
 
 
-def _field(table: Table, glance: Table, name: str, is_category: bool) -> Field:
+def describe_column(table: Table, glance: Table, name: str, is_category: bool) -> Field:
     column = glance.columns[name]
     if is_category or (isinstance(column, Text) and not column.problem):
         return Field(name, "category")

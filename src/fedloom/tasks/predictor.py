@@ -94,16 +94,11 @@ class Predictor(nn.Module):
     @torch.no_grad()
     def columns(self, table: Table) -> dict[str, Array]:
         """What `fedloom predict` writes."""
-        outputs, target = self.outputs(table).cpu(), self.task.target
+        outputs = self.outputs(table).cpu()
         table.refuse(
             ~outputs.isfinite().numpy(), "the model's output is not a number. Check the row for extreme values."
         )
-        if isinstance(target, Classes):
-            chances = target.probabilities(outputs)
-            each = {f"probability_{name}": own.round(7) for name, own in zip(target.names, chances.T, strict=True)}
-            return {"prediction": np.array(target.names, object)[chances.argmax(axis=1)]} | each
-        values = target.decode(outputs).reshape(len(table), -1).T
-        return {"prediction" + (f"_{k}" if len(values) > 1 else ""): own for k, own in enumerate(values)}
+        return prediction_columns(self.task.target, outputs)
 
     def read_files(self, paths: Any) -> Table:
         paths = paths if isinstance(paths, list) else [paths]
@@ -134,6 +129,15 @@ class Predictor(nn.Module):
                 inputs = features.tensor(encoded.take(rows[start : start + size], axis=0), device)
                 results.append(self.network(inputs.contiguous()))
         return torch.cat(results)
+
+
+def prediction_columns(target: Classes | Values | OwnTarget, outputs: Tensor) -> dict[str, Array]:
+    if isinstance(target, Classes):
+        chances = target.probabilities(outputs)
+        each = {f"probability_{name}": own.round(7) for name, own in zip(target.names, chances.T, strict=True)}
+        return {"prediction": np.array(target.names, object)[chances.argmax(axis=1)]} | each
+    values = target.decode(outputs).reshape(len(outputs), -1).T
+    return {"prediction" + (f"_{k}" if len(values) > 1 else ""): own for k, own in enumerate(values)}
 
 
 def is_path(rows: Any) -> bool:

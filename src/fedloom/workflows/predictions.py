@@ -16,18 +16,23 @@ from fedloom.tasks.predictor import Predictor
 _FORMATS = (".csv", ".jsonl", ".parquet")
 
 
-def write_predictions(model: Predictor, data: list[str], out: Path) -> int:
+def write_predictions(model: Predictor, data: list[str], out: Path | None) -> int:
     """One row for each input row, in order. Returns their number."""
+    out = checked_output(out, [])
+    table = model.read_files(data)
+    checked_output(out, [source.name for source in table.sources])
+    write_columns(out, _identifiers(model, table) | model.columns(table))
+    return len(table)
+
+
+def checked_output(out: Path | None, inputs: list[str]) -> Path:
+    if out is None:
+        raise FedloomError("--out is missing. Name the file for the predictions.")
     if out.suffix.lower() not in _FORMATS:
         raise FedloomError(f"--out {out}: end the name in one of {', '.join(_FORMATS)}.")
-    table = model.read_files(data)
-    if out.exists() and any(Path(s.name).exists() and out.samefile(s.name) for s in table.sources):
+    if out.exists() and any(Path(name).exists() and out.samefile(name) for name in inputs):
         raise FedloomError(f"--out {out} is the input file. Choose another name.")
-    columns = _identifiers(model, table) | model.columns(table)
-    with writing(out):
-        out.parent.mkdir(parents=True, exist_ok=True)
-    _write(out, columns, len(table))
-    return len(table)
+    return out
 
 
 def _identifiers(model: Predictor, table: Table) -> dict[str, Array]:
@@ -53,20 +58,23 @@ def _cell(value: Any) -> Any:
 def _typed(values: Array) -> Column:
     if values.dtype != object:
         return values
-    if isinstance(values[0], list):
+    is_gap = np.array([own is None for own in values])
+    if isinstance(first := values[is_gap.argmin()], list):
         return Lists.of(map(str, row) for row in values)
-    return (
-        np.array(values.tolist())
-        if isinstance(values[0], int | float)
-        else Text(np.arange(len(values)), values.tolist())
-    )
+    if isinstance(first, int | float):
+        return np.array(values.tolist(), float if is_gap.any() else None)
+    return Text(np.where(is_gap, -1, np.arange(len(values))), values.tolist())
 
 
 def _shown(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
-def _write(out: Path, columns: dict[str, Array], count: int) -> None:
+def write_columns(out: Path, columns: dict[str, Array]) -> None:
+    """None is an empty cell."""
+    count = len(next(iter(columns.values())))
+    with writing(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
     if out.suffix.lower() == ".parquet":
         typed = {name: _typed(own) for name, own in columns.items()}
         write_parquet(out, Table.of(typed, Source(str(out), range(count))), typed)

@@ -1,26 +1,24 @@
-"""Lets sites in, and listens to each for as long as it stays."""
+"""Lets sites in: checks their keys, shows the offer, and enrols those that come with an invite."""
 
 import logging
 import threading
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 from fedloom.crypto.certificates import certified_key, fingerprint, issued_to
 from fedloom.deploy.protocol import (
     Enrol,
     Enrolled,
     Hello,
-    Join,
-    Leaving,
+    Message,
     Offer,
     Refused,
-    printable,
     receive,
     send,
 )
-from fedloom.deploy.server.hub import Hub
-from fedloom.deploy.server.keys import Unwelcome
-from fedloom.deploy.server.seat import Seat
-from fedloom.errors import FedloomError
+from fedloom.deploy.server.keys import KeyFolder, Unwelcome
+from fedloom.errors import FedloomError, printable
 from fedloom.transports.link import BadFrame, Link, LinkClosed
 from fedloom.version import __version__
 
@@ -29,20 +27,20 @@ log = logging.getLogger("fedloom")
 _GREETING_SECONDS = 60.0
 _HELLO_BYTES = 4096
 _PARTING_SECONDS = 3.0
-_CAUSES = {
-    "columns": "its columns do not fit",
-    "labels": "its labels do not fit: it spells them otherwise, or has a rare class that data.classes must list",
-    "model": "its model or code is not the server's",
-    "refusal": "it refused a request",
-    "failure": "it failed, and its operator has the details",
-}
+
+
+class Guest(NamedTuple):
+    name: str
+    key: str  # the fingerprint of the one that it has proved
+    link: Link
+    wish: Message
 
 
 class Door:
-    def __init__(self, hub: Hub, offer: Offer) -> None:
-        self._hub, self._offer = hub, offer
+    def __init__(self, keys: KeyFolder, offer: Offer, host: Callable[[Guest], None]) -> None:
+        """`host` listens to a guest for as long as it stays. It may raise Unwelcome or BadFrame to refuse one."""
+        self._keys, self._offer, self._host = keys, offer, host
         self._threads: list[threading.Thread] = []
-        self.is_closing = False
 
     def enter(self, link: Link) -> None:
         thread = threading.Thread(target=self._attend, args=(link,), daemon=True)
@@ -58,9 +56,9 @@ class Door:
     def _attend(self, link: Link) -> None:
         try:
             with link.closing_after(_GREETING_SECONDS):
-                seat = self._greet(link)
-            if seat:
-                self._listen(seat)
+                guest = self._greet(link)
+            if guest:
+                self._host(guest)
         except (Unwelcome, BadFrame) as refusal:
             log.warning(f"Refused {printable(issued_to(link.peer))}: {refusal}.")
             send(link, Refused(str(refusal)))
@@ -72,8 +70,8 @@ class Door:
             link.finish()
             link.await_end(_PARTING_SECONDS)
 
-    def _greet(self, link: Link) -> Seat | None:
-        keys, shown = self._hub.keys, fingerprint(certified_key(link.peer))
+    def _greet(self, link: Link) -> Guest | None:
+        keys, shown = self._keys, fingerprint(certified_key(link.peer))
         hello, _ = receive(link, lambda: _HELLO_BYTES)
         if not isinstance(hello, Hello):
             raise BadFrame("it did not say hello")
@@ -91,28 +89,6 @@ class Door:
         if is_invited and isinstance(wish, Enrol):
             send(link, Enrolled(keys.enrol(shown, hello.key)))
             return None
-        if is_invited or not isinstance(wish, Join):
+        if is_invited:
             raise BadFrame(f"{name} neither enrolled with its invite nor joined with its own key")
-        if not wish.layout.is_sound():
-            raise BadFrame(f"{name} described its columns in an impossible way")
-        return Seat(name, shown, link, wish.layout)
-
-    def _listen(self, seat: Seat) -> None:
-        self._hub.seat(seat)
-        try:
-            while not seat.is_gone:
-                self._hear(seat)
-        except BadFrame as error:
-            self._hub.unseat(seat, str(error), refuse=True)
-        except LinkClosed as error:
-            self._hub.unseat(seat, str(error), quietly=self.is_closing)
-        finally:
-            self._hub.unseat(seat, "the server could not take its message")
-
-    def _hear(self, seat: Seat) -> None:
-        """A function of its own, so that no reply outlives its use."""
-        message, size = receive(seat.link, lambda: seat.limit)
-        if isinstance(message, Leaving):
-            self._hub.unseat(seat, _CAUSES[message.cause])
-        else:
-            self._hub.deliver(seat, message, size)
+        return Guest(name, shown, link, wish)

@@ -13,6 +13,7 @@ from fedloom.deploy.secret_files import write_secret
 from fedloom.deploy.server.keys import KeyFolder, Roster, check_names
 from fedloom.deploy.server.premises import premises_of
 from fedloom.deploy.server.serving import Serving
+from fedloom.deploy.terms import Terms
 from fedloom.engine.execute import Finished, check_start
 from fedloom.engine.rounds import Narrator
 from fedloom.errors import FedloomError
@@ -30,7 +31,24 @@ def invite(
     loaded: LoadedJob, names: Sequence[str], host: str | None, port: int | None, folder: Path, days: float
 ) -> dict[Path, Invite]:
     premises, keys = premises_of(loaded), KeyFolder(folder)
-    runtime, terms = premises.parts.job.runtime, premises.terms
+    files = write_invites(premises.parts.job.runtime, premises.terms, names, host, port, keys, days)
+    if premises.terms.is_secure and len(keys.roster().welcome()) < FEWEST_SITES:
+        log.warning(
+            f"Secure aggregation needs {FEWEST_SITES} sites. Before you serve, invite more, "
+            "or set privacy.secure_aggregation = false and invite these again."
+        )
+    return files
+
+
+def write_invites(
+    runtime: Runtime,
+    terms: Terms,
+    names: Sequence[str],
+    host: str | None,
+    port: int | None,
+    keys: KeyFolder,
+    days: float,
+) -> dict[Path, Invite]:
     check_names(names)
     if not 0 < days <= 3650:
         raise FedloomError("--days should be above 0, and at most 3650.")
@@ -47,13 +65,8 @@ def invite(
         name for name in names if name in earlier and not (earlier[name].is_used or earlier[name].is_revoked)
     ]:
         log.warning(f"The earlier invites of {', '.join(replaced)} no longer work. Send the new ones.")
-    if terms.is_secure and len({*keys.roster().welcome(), *names}) < FEWEST_SITES:
-        log.warning(
-            f"Secure aggregation needs {FEWEST_SITES} sites. Before you serve, invite more, "
-            "or set privacy.secure_aggregation = false and invite these again."
-        )
     invites = keys.invite(names, route, None if route.secret else address.host, timedelta(days), terms)
-    files = {folder / f"{own.site}.invite": own for own in invites}
+    files = {keys.path / f"{own.site}.invite": own for own in invites}
     for path, own in files.items():
         write_secret(path, own.text().encode())
     return files
@@ -64,14 +77,7 @@ def serve(loaded: LoadedJob, key_folder: Path, out: Path, listen: str | None, na
     roster = keys.roster()
     with repeatable():
         premises = premises_of(loaded)
-        runtime = premises.parts.job.runtime
-        if (runtime.name == "mqtt") != bool(roster.broker):
-            wanted = "mqtt" if roster.broker else "grpc"
-            raise JobError(f'the invites are for {wanted}. Set runtime.name = "{wanted}", or invite the sites again.')
-        if roster.broker:
-            route = Route.to_broker(runtime.broker or roster.broker, runtime.broker_tls, roster.broker_secret)
-        else:
-            route = Route(_listening_address(listen, [Address(host, roster.port) for host in roster.hosts]))
+        route = serving_route(premises.parts.job.runtime, roster, listen)
         check_start(premises.parts, folder)
         with keys.serving(), folder.locked():
             serving = Serving(premises, keys, folder, narrator, len(roster.welcome()))
@@ -80,6 +86,15 @@ def serve(loaded: LoadedJob, key_folder: Path, out: Path, listen: str | None, na
             with serving.open(route, roster.hosts):
                 narrator.say(f"Serving on {route}. Fingerprint: {fingerprint_of(keys.authority)}")
                 return serving.run()
+
+
+def serving_route(runtime: Runtime, roster: Roster, listen: str | None) -> Route:
+    if (runtime.name == "mqtt") != bool(roster.broker):
+        wanted = "mqtt" if roster.broker else "grpc"
+        raise JobError(f'the invites are for {wanted}. Set runtime.name = "{wanted}", or invite the sites again.')
+    if roster.broker:
+        return Route.to_broker(runtime.broker or roster.broker, runtime.broker_tls, roster.broker_secret)
+    return Route(_listening_address(listen, [Address(host, roster.port) for host in roster.hosts]))
 
 
 def _address(runtime: Runtime, host: str | None, port: int | None, known: Roster | None) -> Address:

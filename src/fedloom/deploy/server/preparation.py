@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedloom.data.table import column_key, natural_order
-from fedloom.deploy.protocol import FEWEST_ROWS, Columns, Labels, Statistic, printable
+from fedloom.deploy.protocol import FEWEST_ROWS, Columns, Labels, Statistic
 from fedloom.deploy.server.hub import Hub
 from fedloom.deploy.server.polling import take_poll
 from fedloom.deploy.server.premises import Premises, own_tables
@@ -16,7 +16,7 @@ from fedloom.deploy.terms import Terms
 from fedloom.engine import fine_tuning
 from fedloom.engine.dataset import with_layout
 from fedloom.engine.few_labels import check_every_class
-from fedloom.errors import FedloomError, listed
+from fedloom.errors import FedloomError, listed, printable
 from fedloom.job.schema import TEXT_TASKS
 from fedloom.job.settings import JobError
 from fedloom.messages import Record

@@ -19,6 +19,7 @@ from fedloom.deploy.server.hub import Alarm, Hub, MissingSites
 from fedloom.deploy.server.keys import KeyFolder
 from fedloom.deploy.server.premises import Premises, own_tables
 from fedloom.deploy.server.preparation import Agreement, prepare
+from fedloom.deploy.server.reception import Reception
 from fedloom.deploy.server.runtime import SiteRuntime
 from fedloom.deploy.terms import Terms, shared_part, unsent_digest
 from fedloom.engine import defaults
@@ -80,7 +81,8 @@ class Serving:
         self._grace = deploy.wait if self._is_rehearsal else deploy.grace
         self._hub = Hub(keys, deploy, narrator.say, alarm)
         self._run = self._agreement.run if self._agreement else secrets.token_hex(8)
-        self._door = Door(self._hub, Offer(premises.terms, self._run, deploy.wait))
+        self._reception = Reception(self._hub)
+        self._door = Door(keys, Offer(premises.terms, self._run, deploy.wait), self._reception.host)
 
     @property
     def has_nothing_left(self) -> bool:
@@ -104,7 +106,7 @@ class Serving:
                 self._door.let_go()
                 raise
             finally:
-                self._door.is_closing = True
+                self._reception.is_closing = True
 
     def run(self) -> Finished:
         hub, agreement, plan = self._hub, self._agreement, self._plan
@@ -128,7 +130,7 @@ class Serving:
 
     def _hand_out(self, finished: Finished) -> None:
         hub, summary = self._hub, {key: value for key, value in finished.summary.items() if key in _SHARED_SUMMARY}
-        self._door.is_closing = True
+        self._reception.is_closing = True
         hub.brief(Final(Network(finished.model.network).read(), finished.history, summary), "storing the model")
         seconds = hub.deploy.grace if self._was_finished else min(hub.deploy.grace, _LAST_CALL_SECONDS)
         owed = self._lacking_model()

@@ -12,19 +12,16 @@ from fedloom.deploy.protocol import (
     Enrol,
     Enrolled,
     Hello,
-    Join,
     Message,
     Offer,
     Refused,
     Request,
-    printable,
     receive,
 )
 from fedloom.deploy.route import Route
 from fedloom.deploy.site.membership import Membership
 from fedloom.deploy.site.sent_log import SentLog
-from fedloom.errors import FedloomError
-from fedloom.tasks.layout import Layout
+from fedloom.errors import FedloomError, printable
 from fedloom.transports.link import BadFrame, Link, LinkClosed
 from fedloom.version import __version__
 
@@ -78,10 +75,10 @@ class Connection:
 
     @contextmanager
     def requests(
-        self, layout: Layout, check: Callable[[Offer], None], wait: float
+        self, wish: Message, check: Callable[[Offer], None], wait: float
     ) -> Iterator[Iterator[tuple[Link, Request]]]:
-        """Requests, each with the link that its reply belongs on. `check` sees the offer of each new link."""
-        listener = threading.Thread(target=self._stay, args=(layout, check, wait), daemon=True)
+        """Requests, each with the link that its reply belongs on. Each new link begins with `check` and `wish`."""
+        listener = threading.Thread(target=self._stay, args=(wish, check, wait), daemon=True)
         listener.start()
         try:
             yield iter(self._next, None)
@@ -99,7 +96,7 @@ class Connection:
             if item[0] is self.link:  # else nobody waits for the reply
                 return item
 
-    def _stay(self, layout: Layout, check: Callable[[Offer], None], wait: float) -> None:
+    def _stay(self, wish: Message, check: Callable[[Offer], None], wait: float) -> None:
         def joined() -> Link:
             link, offer = self._greet()
             try:
@@ -107,7 +104,7 @@ class Connection:
             except FedloomError:
                 link.close()
                 raise
-            self._sent.send(link, Join(layout))
+            self._sent.send(link, wish)
             return link
 
         try:

@@ -2,18 +2,18 @@
 
 import json
 import textwrap
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fedloom.algorithms.base import Algorithm
 from fedloom.algorithms.catalog import ALGORITHMS
 from fedloom.deploy.invite import Invite
-from fedloom.deploy.protocol import printable
 from fedloom.deploy.site.rows import Rows
+from fedloom.deploy.site.sent_log import SentLog
 from fedloom.deploy.terms import Terms
-from fedloom.errors import listed
-from fedloom.job.loading import dotted
+from fedloom.errors import FedloomError, listed, printable
+from fedloom.job.loading import dotted, lookup
 from fedloom.storage import write_atomically
-from fedloom.tasks.layout import Layout
 
 _MOST_COLUMNS = 200
 _READABLE = """
@@ -35,8 +35,8 @@ Rows, ids, other columns and this site's report stay here. Every message is logg
 The server and every site get the model, and what is sent back in each round."""
 
 
-def disclosure(invite: Invite, terms: Terms, rows: Rows) -> str:
-    layout = rows.layout
+def heading(invite: Invite, terms: Terms, rows: str, columns: Sequence[str]) -> str:
+    """Who asks, for which job, and what it reads."""
     invited, now = dict(dotted(invite.terms.job)), dict(dotted(terms.job))
     job = [
         f"{key} = {_shown(now.get(key))}"
@@ -44,19 +44,25 @@ def disclosure(invite: Invite, terms: Terms, rows: Rows) -> str:
         for key in now | invited
     ]
     code = [f"runs your own copy of the code for {key}, SHA-256 {digest}" for key, digest in terms.code.items()]
-    columns = listed([field.name for field in layout.inputs], _MOST_COLUMNS)
     lines = [
         f"Site: {invite.site}",
         f"Server: {invite.route}",
         f"Fingerprint: {invite.fingerprint}",
-        "The job (the server fills in the other settings once it has the row counts):",
+        "The job (other settings take their defaults):",
         *(f"  {line}" for line in (*job, *code)),
-        f"Your rows: {sum(map(len, rows.tables.values())):,}, for {layout.task} of {layout.label.name!r}",
-        *textwrap.wrap(f"Columns used: {columns}", 118, subsequent_indent="  "),
+        f"Your rows: {rows}",
+        *textwrap.wrap(f"Columns used: {listed(columns, _MOST_COLUMNS)}", 118, subsequent_indent="  "),
     ]
-    algorithm = ALGORITHMS.get(str(now.get("algorithm.name")), Algorithm)
+    return "\n".join(map(printable, lines))
+
+
+def disclosure(invite: Invite, terms: Terms, rows: Rows) -> str:
+    layout = rows.layout
+    held = f"{sum(map(len, rows.tables.values())):,}, for {layout.task} of {layout.label.name!r}"
+    algorithm = ALGORITHMS.get(str(lookup(terms.job, "algorithm.name")), Algorithm)
     sums = _SUMS + "".join(f"\n  - {line}" for line in algorithm.discloses)
-    return "\n".join(map(printable, lines)) + "\n" + (_SECURE if terms.is_secure else _PLAIN) + sums + _KEPT
+    first = heading(invite, terms, held, [field.name for field in layout.inputs])
+    return first + "\n" + (_SECURE if terms.is_secure else _PLAIN) + sums + _KEPT
 
 
 def _shown(value: object) -> str:
@@ -72,12 +78,18 @@ class Acceptance:
     def was_secure(self) -> bool:
         return bool(self._stored.get("secure"))
 
-    def covers(self, terms: Terms, layout: Layout) -> bool:
-        return self._stored == _record(terms, layout)
+    def obtain(
+        self, terms: Terms, columns: list[str], shown: str, confirm: Callable[[], bool] | None, sent: SentLog
+    ) -> None:
+        """Asks unless these terms and columns were accepted before."""
+        if self._stored != (record := {"job": terms.digest, "secure": terms.is_secure, "columns": columns}):
+            ask(shown, confirm, sent)
+            write_atomically(self._path, [json.dumps(record).encode()])
 
-    def store(self, terms: Terms, layout: Layout) -> None:
-        write_atomically(self._path, [json.dumps(_record(terms, layout)).encode()])
 
-
-def _record(terms: Terms, layout: Layout) -> dict[str, object]:
-    return {"job": terms.digest, "secure": terms.is_secure, "columns": [f.name for f in (*layout.inputs, layout.label)]}
+def ask(shown: str, confirm: Callable[[], bool] | None, sent: SentLog) -> None:
+    """Without `confirm`, what is shown counts as accepted."""
+    print(shown, flush=True)
+    if confirm and not confirm():
+        raise FedloomError("Not joined; nothing about the rows was sent. To accept unasked, pass --yes.")
+    sent.note_consent(shown, was_asked=confirm is not None)

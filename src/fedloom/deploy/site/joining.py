@@ -5,7 +5,6 @@ import dataclasses
 import urllib.request
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,8 +35,8 @@ from fedloom.runtimes.process import repeatable
 from fedloom.transports.address import Address
 from fedloom.transports.link import LinkClosed
 
-_FIRST_WAIT = 300.0
-_FINISHED_WAIT = 15.0  # long enough for a server that was started at the same moment
+FIRST_WAIT = 300.0
+FINISHED_WAIT = 15.0  # long enough for a server that was started at the same moment
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ def join(
     if (folder.private / "checkpoint").exists():
         raise FedloomError(f"{out} holds a run that is not a site's. Choose another --out.")
     with repeatable(), keeping_freed_memory(), folder.locked():
-        invite = dataclasses.replace(invite, route=_route(invite.route, options))
+        invite = dataclasses.replace(invite, route=route_for(invite.route, options))
         return _Site(invite, options, folder, narrator, confirm).join()
 
 
@@ -112,9 +111,10 @@ class _Site:
             return self._finish_without_server()
         self._check_offer(offer, is_asked=self._confirm is not None)
         terms, rows = offer.terms, self._rows(offer.terms)
-        self._get_consent(terms, rows)
+        columns = [field.name for field in (*rows.layout.inputs, rows.layout.label)]
+        self._acceptance.obtain(terms, columns, disclosure(self._invite, terms, rows), self._confirm, self._sent)
         if not self._membership.is_enrolled:
-            self._connection.persist(self._connection.enrol, self._options.wait or _FIRST_WAIT)
+            self._connection.persist(self._connection.enrol, self._options.wait or FIRST_WAIT)
         work, results = self._work(terms, rows)
         briefings: dict[type, Any] = {}
 
@@ -135,18 +135,17 @@ class _Site:
     def _first_offer(self) -> Offer | None:
         """None for a site that has finished, if no server offers more."""
         invite, is_new, wait = self._invite, not self._membership.is_enrolled, self._options.wait
-        if is_new and invite.expires <= datetime.now(UTC):
-            raise FedloomError(f"The invite expired on {invite.expires:%Y-%m-%d %H:%M} UTC. Ask for a new one.")
+        self._membership.check_invite()
         with contextlib.suppress(LinkClosed):
             return self._connection.offer()
         if self._folder.has_summary and not is_new:
             with contextlib.suppress(NoServer):
-                return self._connection.persist(self._connection.offer, _FINISHED_WAIT if wait is None else wait)
+                return self._connection.persist(self._connection.offer, FINISHED_WAIT if wait is None else wait)
             return None
         if is_new:
             self._options.rows(invite.terms)  # a mistake is told before the wait
         return self._connection.persist(
-            self._connection.offer, _FIRST_WAIT if wait is None else wait, " --wait sets how long."
+            self._connection.offer, FIRST_WAIT if wait is None else wait, " --wait sets how long."
         )
 
     def _finish_without_server(self) -> dict[str, Any]:
@@ -175,14 +174,6 @@ class _Site:
         work = Work(terms, rows, partial(self._options.localise, terms), Given(), self._folder.client_states)
         return work, Results(self._invite.site, work, self._folder, self._sent)
 
-    def _get_consent(self, terms: Terms, rows: FileRows) -> None:
-        if not self._acceptance.covers(terms, rows.layout):
-            print(shown := disclosure(self._invite, terms, rows), flush=True)
-            if self._confirm and not self._confirm():
-                raise FedloomError("Not joined; nothing about the rows was sent. To accept unasked, pass --yes.")
-            self._sent.note_consent(shown, was_asked=self._confirm is not None)
-            self._acceptance.store(terms, rows.layout)
-
     def _check_offer(self, offer: Offer, is_asked: bool = True) -> None:
         anew = f"choose another --out, and pass --keys {self._keys}"
         if self._acceptance.was_secure and not offer.terms.is_secure:
@@ -200,7 +191,7 @@ class _Site:
         self._run = offer.run
 
 
-def _route(route: Route, options: SiteOptions) -> Route:
+def route_for(route: Route, options: SiteOptions) -> Route:
     address = Address.parse(options.server, route.address.port) if options.server else route.address
     usual = None if urllib.request.proxy_bypass(str(address)) else urllib.request.getproxies().get("https")
     proxy = options.proxy or usual

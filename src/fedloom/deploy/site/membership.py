@@ -1,6 +1,7 @@
 """A site's own key, and the certificate that the server gave it for an invite."""
 
 import json
+from datetime import UTC, datetime
 from pathlib import Path
 
 from fedloom.crypto import certificates
@@ -41,6 +42,10 @@ class Membership:
     def credentials(self) -> Credentials:
         own = Credentials(self._invite.authority, self._certificate, self._key)
         return own if self.is_enrolled else self._invite.credentials
+
+    def check_invite(self) -> None:
+        if not self.is_enrolled and (expires := self._invite.expires) <= datetime.now(UTC):
+            raise FedloomError(f"The invite expired on {expires:%Y-%m-%d %H:%M} UTC. Ask for a new one.")
 
     def store(self, certificate: bytes = b"") -> None:
         """Call it before enrolling too, since the invite will work again only for this key."""

@@ -15,6 +15,7 @@ from fedloom.deploy.protocol import (
     Final,
     Held,
     Input,
+    Join,
     Labels,
     Leaving,
     Message,
@@ -24,13 +25,12 @@ from fedloom.deploy.protocol import (
     Share,
     Step,
     Unmask,
-    printable,
 )
 from fedloom.deploy.site.connection import Connection
 from fedloom.deploy.site.responder import Responder
 from fedloom.deploy.site.sent_log import SentLog
 from fedloom.deploy.site.work import OtherModel, Overreach, Work
-from fedloom.errors import FedloomError
+from fedloom.errors import FedloomError, printable
 from fedloom.transports.link import Link
 
 _NEWS_SECONDS = 5.0
@@ -57,7 +57,7 @@ class Participant:
             on_offer(offer)
 
         self._on_briefing = on_briefing
-        with self._connection.requests(self._work.rows.layout, check, wait) as requests:
+        with self._connection.requests(Join(self._work.rows.layout), check, wait) as requests:
             while not self._is_done:
                 self._serve(*next(requests))
 

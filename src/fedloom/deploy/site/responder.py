@@ -17,10 +17,10 @@ from fedloom.deploy.protocol import (
     Shared,
     Unmask,
     Unusable,
-    printable,
 )
 from fedloom.deploy.site.ledger import Ledger
 from fedloom.deploy.site.work import Outcome, Overreach, Work
+from fedloom.errors import printable
 
 log = logging.getLogger("fedloom")
 

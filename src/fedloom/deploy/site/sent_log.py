@@ -31,6 +31,8 @@ _MEANINGS: dict[type, str] = {
     protocol.Shared: "shares sealed for other sites, and a masked order of magnitude",
     protocol.Masked: "a masked answer",
     protocol.Revealed: "shares that unmask the sum",
+    protocol.Attend: "what the party has come for, and a public key for sealing",
+    protocol.Done: "that the party has finished",
 }
 _SHOWN_VALUES = 32
 
@@ -46,6 +48,12 @@ class SentLog:
         pieces, body = encoded or codec.encode(message), message.body if isinstance(message, Reply) else message
         content = _outline(body, is_readable=isinstance(body, protocol.Plain))
         self._write(type(body).__name__, _MEANINGS[type(body)], about, sum(map(len, pieces)), content)
+        link.send(pieces)
+
+    def send_letter(self, link: Link, envelope: Message, letter: Record, meaning: str, to: str) -> None:
+        """Logs what is in the envelope."""
+        pieces = codec.encode(envelope)
+        self._write(type(letter).__name__, meaning, f"to {to}", sum(map(len, pieces)), _outline(letter, False))
         link.send(pieces)
 
     def note_consent(self, shown: str, was_asked: bool) -> None:
@@ -78,6 +86,8 @@ def _outline(node: Any, is_readable: bool) -> Any:
     if isinstance(node, Record | dict):
         items = vars(node).items() if isinstance(node, Record) else node.items()
         return {str(key): _outline(value, is_readable) for key, value in items}
+    if isinstance(node, list) and node and all(isinstance(own, bytes) for own in node):
+        return f"{len(node)} pieces, {sum(map(len, node))} bytes"
     if isinstance(node, list | tuple):
         return [_outline(value, is_readable) for value in node]
     if isinstance(node, Tensor | np.ndarray):

@@ -14,7 +14,7 @@ import torch
 from fedloom.data.partitions import Population
 from fedloom.data.roles import loosely
 from fedloom.data.table import Array
-from fedloom.deploy.protocol import Columns, Labels, Message, Score, Setup, Statistic, Step, fewest_to_score, printable
+from fedloom.deploy.protocol import Columns, Labels, Message, Score, Setup, Statistic, Step, fewest_to_score
 from fedloom.deploy.site.oddities import oddities
 from fedloom.deploy.site.rows import Rows
 from fedloom.deploy.terms import Terms, unsent_digest
@@ -23,7 +23,7 @@ from fedloom.engine.dataset import Dataset, encode_tables
 from fedloom.engine.identity import lasting_settings
 from fedloom.engine.parts import Given, choose_parts
 from fedloom.engine.splitting import Division
-from fedloom.errors import FedloomError
+from fedloom.errors import FedloomError, printable
 from fedloom.job.loading import LoadedJob, lookup
 from fedloom.job.schema import Clients
 from fedloom.models import hub
