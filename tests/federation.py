@@ -94,6 +94,9 @@ class Listener:
     def started(self, plan, done, processes):
         pass
 
+    def begin(self, title, rounds, done):
+        pass
+
     def round_ended(self, line):
         self.rounds.append(line)
         self.on_round(line)

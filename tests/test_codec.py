@@ -1,4 +1,6 @@
 import contextlib
+import importlib
+import pkgutil
 from collections import Counter
 
 import numpy as np
@@ -7,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import fedloom
 from fedloom import Record, Weights, codec
 from fedloom.messages import flatten
 
@@ -83,3 +86,15 @@ def test_only_records_can_be_named():
         codec.decode(packed(Note(1)).replace(b"test_codec.Note", b"subprocess.call"))
     with pytest.raises(codec.CodecError, match="cannot hold a Linear"):
         codec.encode(torch.nn.Linear(1, 1))
+
+
+def test_no_two_of_our_records_have_one_name():
+    for module in pkgutil.walk_packages(fedloom.__path__, "fedloom."):
+        if not module.name.endswith("__main__"):
+            importlib.import_module(module.name)
+
+    def kinds(base):
+        return {kind for own in base.__subclasses__() for kind in (own, *kinds(own))}
+
+    ours = [kind.type_name() for kind in kinds(fedloom.Record) if kind.__module__.startswith("fedloom.")]
+    assert len(ours) > 50 and [name for name in ours if ours.count(name) > 1] == []

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedloom.crypto import bfv
 from fedloom.vertical.journal import Journal
-from fedloom.vertical.letters import Decrypt, Ending, Key, Letter, MaskedSums, Products, Progress, Start
+from fedloom.vertical.letters import Decrypt, Ending, Key, Letter, MaskedSums, Products, RoundLine, Start
 from fedloom.vertical.plan import Plan
 from fedloom.vertical.post import JointError, Post
 
@@ -20,10 +20,10 @@ def coordinate(post: Post, plan: Plan, journal: Journal) -> dict[str, Any]:
         post.send(post.parties, Key(secret.public))
     allowed = 1 if history else 2  # the first round also takes the first gradient
     while True:
-        letter: Letter = post.receive(post.leader, Decrypt, Progress, Ending)
+        letter: Letter = post.receive(post.leader, Decrypt, RoundLine, Ending)
         if isinstance(letter, Ending):
             return letter.summary
-        if isinstance(letter, Progress):
+        if isinstance(letter, RoundLine):
             history.append(letter.line)
             journal.add(letter.line)
             allowed = 1

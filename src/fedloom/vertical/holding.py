@@ -20,7 +20,7 @@ from fedloom.tasks.targets import Classes, Values
 from fedloom.vertical.ids import read_ids
 
 Target = Classes | Values
-_LARGEST_LABEL = 1e100
+_LARGEST_LABEL = np.float64(1e100)
 
 
 @dataclass(frozen=True)

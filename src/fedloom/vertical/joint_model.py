@@ -31,7 +31,7 @@ class JointModel:
         """Rows x classes, with NaN where another party lacks the row."""
         if not (found := [own for name, own in self.columns(rows).items() if name.startswith("probability_")]):
             raise FedloomError("Only a model of classes gives probabilities. Use predict.")
-        return np.array(found, float).T
+        return (np.array(found, float) / np.array(found, float).sum(0)).T  # the columns are rounded
 
     def columns(self, rows: Any) -> dict[str, Array]:
         """What `fedloom predict` writes."""

@@ -103,7 +103,7 @@ class Sides(Letter):
     bits: np.ndarray
 
 
-class Calibration(Letter):
+class Legend(Letter):
     meaning = "the label's name and classes, and how scores become predictions"
     target: dict[str, Any]
     tensors: dict[str, np.ndarray]
@@ -114,7 +114,7 @@ class Stored(Letter):
     sent: int
 
 
-class Progress(Letter):
+class RoundLine(Letter):
     meaning = "a round's training loss, seconds and bytes"
     line: dict[str, Any]
 

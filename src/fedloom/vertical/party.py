@@ -21,7 +21,7 @@ from fedloom.vertical.basis import Tensors
 from fedloom.vertical.columns import Columns
 from fedloom.vertical.holding import Holding, learn_target
 from fedloom.vertical.journal import Journal
-from fedloom.vertical.letters import Calibration, Closing, Ending, Progress, Stored
+from fedloom.vertical.letters import Closing, Ending, Legend, RoundLine, Stored
 from fedloom.vertical.memory import PartyMemory, agree_on_start
 from fedloom.vertical.method import Labels, Study
 from fedloom.vertical.part import TARGET, ModelPart
@@ -122,7 +122,7 @@ class _Run:
             results = joint | {"alone": scores(target, self._alone(study, inputs), test)["test"]}
         if method.teaches:
             link: Tensors = {name: tensors[name] for name in ("slopes", "shifts") if name in tensors}
-            letter = post.announce(lambda: Calibration(TARGET.dump_python(target) if target else {}, link), Calibration)
+            letter = post.announce(lambda: Legend(TARGET.dump_python(target) if target else {}, link), Legend)
             target, tensors = TARGET.validate_python(letter.target), tensors | letter.tensors
         assert self._plan.job.algorithm
         part = ModelPart(
@@ -172,7 +172,7 @@ class _Run:
             if not post.leads:
                 self._memory.write(self._private)
                 post.send(post.leader, Stored(post.bytes_sent))
-            line = post.announce(partial(self._progress, round.loss, mark), Progress, also=[COORDINATOR]).line
+            line = post.announce(partial(self._progress, round.loss, mark), RoundLine, also=[COORDINATOR]).line
             self._history.append(line)
             mark, post.bytes_sent = time.perf_counter(), 0
             if self._journal:
@@ -181,12 +181,12 @@ class _Run:
                 break
         return state
 
-    def _progress(self, loss: float | None, began: float) -> Progress:
+    def _progress(self, loss: float | None, began: float) -> RoundLine:
         up = sum(letter.sent for letter in self._post.gather(Stored).values())
         line = {"round": len(self._history) + 1, "seconds": round(time.perf_counter() - began, 6)}
         line |= {"bytes_up": up, "bytes_down": self._post.bytes_sent} | ({} if loss is None else {"train_loss": loss})
         self._memory.replace(history=(*self._history, line)).write(self._private)
-        return Progress(line)
+        return RoundLine(line)
 
     def _alone(self, study: Study, inputs: Array) -> Array:
         """The label holder's outputs without the others, from all its labelled rows but the test rows."""

@@ -25,10 +25,10 @@ _SUM_ERROR = 1e-11  # of a number that was summed over parties
 
 
 class Regression(Linear):
-    tolerance: NonNegative = 1e-3
+    tolerance: NonNegative = 1e-5
     coordinator: str | None = None
 
-    usual_rounds = 20
+    usual_rounds = 40
     needs_coordinator = True
     leader_learns = (
         "its own gradients, three numbers a round, and the sum of the others' scores for each test row and "

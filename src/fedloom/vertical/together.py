@@ -36,7 +36,7 @@ def play(parties: Sequence[str], roles: Mapping[str, Callable[[Post], Any]]) -> 
         except BaseException as error:
             endings.put((name, error))
 
-    threads, results = [threading.Thread(target=act, args=(name,), daemon=True) for name in roles], {}
+    threads, results = [threading.Thread(target=act, args=(name,), name=name, daemon=True) for name in roles], {}
     try:
         for thread in threads:
             thread.start()
