@@ -53,7 +53,7 @@ def run_job(
                 raise RuntimeError(log.read().decode())
         history = [json.loads(line) for line in metrics.read_text().splitlines()]
         summary = json.loads((out / "summary.json").read_text())
-        seconds = statistics.median(line["seconds"] for line in history)
+        seconds = statistics.median([line["seconds"] for line in history] or [0])
         filled = tomllib.loads((out / "job.toml").read_text())
         return Measurement(seconds, first or total, total, peak / 1e6, summary, history, filled)
 
