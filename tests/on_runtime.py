@@ -1,7 +1,10 @@
 """Runs every variant on the runtime that the first argument sets, and saves the models. Also run under mpiexec."""
 
+import importlib
 import json
+import multiprocessing
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -41,6 +44,11 @@ def outcome(variant, settings):
     return {"weights": flat(result).tolist(), "test": result.summary["test"], "runtime": result.summary["runtime"]}
 
 
+def in_a_fork(variant, settings):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(outcome, variant, settings).result()
+
+
 if __name__ == "__main__":
     settings = json.loads(sys.argv[1])
     if settings.get("runtime.name") == "ray":  # two nodes, of which one has two workers and must sum them
@@ -50,7 +58,12 @@ if __name__ == "__main__":
         cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 2, "include_dashboard": False})
         cluster.add_node(num_cpus=1)
         settings |= {"runtime.address": cluster.address}
-    outcomes = {variant: outcome(variant, settings) for variant in sys.argv[3:]}
+    if settings.get("runtime.name") == "grpc":  # once gRPC has run in a process, its sites would start from nothing
+        importlib.import_module("fedloom.deploy.rehearsal")
+        outcome("fedavg", {})
+        outcomes = {variant: in_a_fork(variant, settings) for variant in sys.argv[3:]}
+    else:
+        outcomes = {variant: outcome(variant, settings) for variant in sys.argv[3:]}
     if "runtime.address" in settings:
         assert not ray.is_initialized()
         cluster.shutdown()

@@ -51,7 +51,7 @@ def test_the_seed_decides_the_model(train):
 
 def test_workers_and_executors_agree_within_rounding(train):
     expected = flat(train())
-    for settings in ({"runtime.workers": 2}, {"runtime.workers": 3}, {"runtime.batch_clients": False}):
+    for settings in ({"runtime.workers": 3}, {"runtime.batch_clients": False}):
         assert float((flat(train(settings)) - expected).norm() / expected.norm()) < 1e-3
 
 

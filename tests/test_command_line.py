@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 import pytest
-from support import SHARED, command, metrics_of, needs_shared, summary_of
+from support import SHARED, command, metrics_of, needs_shared, sets, summary_of
 
 
 def test_the_demo_learns_and_fills_the_run_folder(tmp_path):
@@ -42,7 +42,10 @@ def test_the_mlp_job_reaches_its_accuracy(tmp_path):
 @needs_shared
 @pytest.mark.parametrize(("job", "rows"), [("speed-cnn", 50_000), ("speed-resnet", 12_406)])
 def test_the_cifar_jobs_train(tmp_path, job, rows):
-    assert command("run", SHARED / "jobs" / f"{job}.toml", "--out", tmp_path, "--set", "rounds=2").returncode == 0
+    short = {"rounds": 2, "eval_every": 0} | (
+        {"model.width": 4} if job == "speed-resnet" else {"clients.per_round": 20}
+    )
+    assert command("run", SHARED / "jobs" / f"{job}.toml", "--out", tmp_path, *sets(short)).returncode == 0
     first, second = metrics_of(tmp_path)
     assert second["train_loss"] < first["train_loss"]
     assert summary_of(tmp_path)["rows"] == {"train": rows, "test": 10_000}

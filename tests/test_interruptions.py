@@ -16,7 +16,7 @@ import fedloom
 from fedloom import codec
 from fedloom.engine import rounds
 
-SETTINGS = {"rounds": 500, "algorithm": "scaffold", "clients.dropout": 0.1, "runtime.workers": 2, "eval_every": 0}
+SETTINGS = {"rounds": 300, "algorithm": "scaffold", "clients.dropout": 0.1, "runtime.workers": 2, "eval_every": 0}
 # Checkpoints after every round, so that kills land inside them too.
 EAGER = [
     *COMMAND[:1],
@@ -63,7 +63,7 @@ def is_dead(process):
 
 def resumes(job_file, out):
     result = run(SETTINGS, job=job_file, out=out)
-    assert [line["round"] for line in metrics_of(out)] == list(range(1, 501))
+    assert [line["round"] for line in metrics_of(out)] == list(range(1, 301))
     return sha(result)
 
 

@@ -119,7 +119,7 @@ def test_a_party_that_declines_sends_nothing(tmp_path):
 
 
 def test_a_party_that_is_killed_is_named_and_the_run_resumes_when_it_returns(tmp_path):
-    parties = Parties(tmp_path, people(300), "secureboost", rounds=12)
+    parties = Parties(tmp_path, people(300), {"name": "secureboost", "depth": 1}, rounds=12)
     join = [*COMMAND, "join", "keys/shop.invite", "--data", "shop.csv", "--yes", "--out", "shop"]
     with subprocess.Popen(join, cwd=tmp_path, stdout=subprocess.DEVNULL) as shop:
         parties.server.on_round = lambda line: line["round"] == 2 and shop.kill()

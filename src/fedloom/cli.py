@@ -1,5 +1,7 @@
 """The command line. Heavy imports wait until a command needs them."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -14,6 +16,8 @@ from fedloom.version import __version__
 
 if TYPE_CHECKING:
     from fedloom.vertical.meeting import Answer, Purpose
+
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -345,6 +349,9 @@ class _Warnings(logging.Handler):
 
 
 def main() -> None:
+    # Collecting among torch's modules, as they load and again at the end, would take a fifth of a short command.
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     logging.getLogger("fedloom").addHandler(_Warnings())
     try:
         app()
