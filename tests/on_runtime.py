@@ -28,6 +28,7 @@ VARIANTS |= {
     "median": {"aggregation.rule": "median", "privacy.secure_aggregation": False},
     "plug-in": {"algorithm": f"{ROOT}/examples/sign_vote.py:SignVote", "privacy.secure_aggregation": False},
     "ratio loss": {"train.loss": "ratio", "server.labels_per_class": 8, "server.rebalance": "lws"},
+    "stages": {"aggregation.compress": {"top": 1.0}, "personal": "fedper", "privacy.secure_aggregation": False},
     "drop-outs": {"clients.count": 8, "clients.per_round": 8, "clients.dropout": 0.2, "aggregation.clip": 0.2},
 }
 

@@ -133,6 +133,8 @@ def test_clients_around_the_batch_size_train_with_batch_norm(train):
 PARAMETERS = {
     "fedavgm": {"beta": 0.5, "lr": 0.5, "nesterov": True},
     "fedprox": {"mu": 1.0},
+    "feddyn": {"alpha": 1.0},
+    "moon": {"mu": 5.0, "temperature": 0.1},
     "scaffold": {"lr": 0.5, "weighting": "equal"},
     "fedopt": {"optimizer": "yogi", "lr": 0.1, "beta1": 0.5, "beta2": 0.5, "eps": 0.1},
     "fedavg-finetune": (TUNING := {"steps": 3, "lr": 0.01, "batch_size": 5, "weight_decay": 0.1}),

@@ -45,7 +45,7 @@ def test_ids_stay_text(tmp_path):
     ("one", "two", "message"),
     [
         (["a", "b", "a", "a"], ["a"], r"row 4.*'a' is repeated.* 2 rows"),
-        (["1.23457E+17"] * 3, ["a"], "2 rows repeat.*spreadsheet has probably rounded"),
+        (["1.23457E+17"] * 3, ["a"], "lost digits.*spreadsheet.* 3 rows"),
         (["a", "", " ", "b"], ["a"], "is empty.* 2 of 4 rows"),
         (["001", "002"], ["1", "2"], r"share 0 ids \(one has 2, two has 2\).*one has ids with leading zeros"),
         (["ab1", "ab2"], ["AB1", "AB2"], "share 0 ids.*letter case"),
@@ -63,7 +63,7 @@ def test_too_little_overlap_is_refused_and_a_partial_miss_is_named(tmp_path, cap
     with pytest.raises(FedloomError, match=r"share 30 ids.*at least 63"):
         train(frames | {"shop": frames["shop"][:30]})
     assert align_files(tmp_path, one=["08", "09", "10"], two=["8", "9", "10"])[0] == ["10"]
-    assert "may miss some" in caplog.text and "leading zeros" in caplog.text
+    assert "may miss some" in caplog.text and "leading zeros" in (tmp_path / "out" / "report.html").read_text()
 
 
 def test_ids_that_a_data_frame_has_as_numbers(tmp_path):
@@ -72,6 +72,13 @@ def test_ids_that_a_data_frame_has_as_numbers(tmp_path):
     assert shared_ids(tmp_path, "one") == ["123456789012345679", "5"]
     with pytest.raises(FedloomError, match="lost digits"):
         train({"one": one.astype(float), "two": one}, "align")
+
+
+def test_long_numbers_in_a_workbook_are_refused(tmp_path):
+    ids = pd.DataFrame({"id": [123456789012345678, 223456789012345678, 5]})
+    ids.to_excel(tmp_path / "one.xlsx", index=False)
+    with pytest.raises(FedloomError, match=r"row 2.*lost digits.* 2 rows"):
+        train({"one": str(tmp_path / "one.xlsx"), "two": ids}, "align")
 
 
 def test_the_command_aligns_three_files(tmp_path):

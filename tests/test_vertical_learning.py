@@ -1,7 +1,5 @@
 """Training between parties, against the same arithmetic in clear and against scikit-learn on the pooled rows."""
 
-import shutil
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,6 +13,7 @@ import fedloom
 from fedloom import FedloomError
 from fedloom.vertical import regression
 from fedloom.vertical.letters import Total
+from fedloom.workflows.init import write_job
 
 THREE = ("bank", "shop", "clinic")
 FEW_TREES = {"rounds": 4, "algorithm.depth": 2}
@@ -119,6 +118,42 @@ def test_more_rounds_continue_a_run_to_the_same_model(tmp_path, algorithm, setti
         train(frames | {"shop": frames["shop"][1:]}, algorithm, settings | {"rounds": 4}, out=tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"a": 1.0, "b": None}, "no column.*varies"),
+        ({"a": 1.0, "b": "x"}, "one input"),
+        ({"a": "x", "b": "y"}, "one input"),
+    ],
+)
+def test_columns_that_add_nothing_do_not_count(columns, message):
+    frames = people(100)
+    known = {"x": frames["shop"]["shop_0"], "y": 2 * frames["shop"]["shop_0"] + 1}
+    shop = frames["shop"][["id"]].assign(**{name: known.get(own, own) for name, own in columns.items()})
+    with pytest.raises(FedloomError, match=message):
+        train(frames | {"shop": shop})
+
+
+@pytest.mark.parametrize("algorithm", ["vertical-logistic", "secureboost", "transfer"])
+def test_a_run_needs_no_test_rows_and_warns_of_new_rows_unlike_its_own(algorithm, caplog):
+    frames = people(100)
+    frames["shop"]["tier"] = ["gold", "silver"] * 50
+    result = train(frames, algorithm, {"rounds": 1, "data.test_fraction": 0})
+    assert result.summary["test"] == {} and len(result.predict(frames)) == 100 and not caplog.text
+    result.predict(
+        frames | {"shop": frames["shop"].assign(shop_0=frames["shop"]["shop_0"] * 100, shop_1=None, tier="A")}
+    )
+    assert all(
+        text in caplog.text for text in ("'shop_0' are far outside", "'shop_1' is empty", "few values of 'tier'")
+    )
+
+
+def test_init_writes_a_job_for_parties(tmp_path):
+    files = write(tmp_path, thinned(people(100)))
+    write_job([str(own) for own in files.values()], {"rounds": 1}, tmp_path / "job.toml")
+    assert list(fedloom.run(tmp_path / "job.toml", progress=False).summary["parties"]) == ["bank", "shop"]
+
+
 def test_test_files_are_aligned_apart():
     result = train(people(300), test=thinned(people(100, seed=1, first=300)))
     assert result.summary["rows"]["train"] == 300 and 80 <= result.summary["rows"]["test"] < 90
@@ -152,8 +187,10 @@ def test_a_student_gets_a_model_for_rows_that_the_teacher_never_saw(tmp_path, cl
     result = train({"teacher": frames["teacher"][:500], "student": student[350:]}, "transfer", out=tmp_path)
     assert result.summary["parties"]["student"] == {"rows": 550, "inputs": 60, "directions": 6, "compressed": 1}
     assert "compressed to 6 directions" in (tmp_path / "report.html").read_text()
-    shutil.rmtree(tmp_path / "model" / "teacher")
-    guesses, labels = fedloom.load(tmp_path).predict(student[500:]), frames["teacher"]["y"][500:]
+    guesses, labels = (
+        fedloom.load(tmp_path / "model" / "student").predict(student[500:].drop(columns="id")),
+        frames["teacher"]["y"][500:],
+    )
     known = pooled(frames)  # what the student's columns are a noisy view of
     plain = LogisticRegression(solver="newton-cholesky") if classes else LinearRegression()
     score = (guesses == labels).mean() if classes else r2_score(labels, guesses)
@@ -177,10 +214,12 @@ def test_the_shared_transfer_job(tmp_path):
         ({"parties.shop.label": "shop_0"}, "exactly one party needs a `label`"),
         ({"parties.bank.label": "why"}, "why"),
         ({"parties.shop.input": ["shop_0"]}, "has one input.*secureboost"),
+        ({"parties.bank.label": "id"}, "both the id and the label"),
+        ({"parties.bank.label": "bank_0"}, "100 values in 100 rows.*vertical-linear"),
         ({"train.lr": 0.1}, r"train\.lr has no meaning"),
         ({"data.label": "y"}, "Move it to the party's own table"),
         ({"algorithm": "fedavg"}, "fedavg"),
-        ({"algorithm": "vertical-linear"}, "line|row"),
+        ({"algorithm": "vertical-linear"}, "holds names.*vertical-logistic"),
         ({"runtime.name": "ray"}, "do not run under ray"),
         ({"data.overlap": 500}, "share 100 ids.*at least 500"),
     ],

@@ -114,5 +114,4 @@ def test_a_curious_party_gets_no_more_than_its_own_features_predict(monkeypatch,
     solved = np.hstack([np.linalg.lstsq(matrix.T, gradient, rcond=None)[0] for matrix, gradient in own])
     attack = max(abs(roc_auc_score(labels, guess) - 0.5) + 0.5 for guess in solved.T)
     honest = cross_val_predict(LogisticRegression(max_iter=500), features, labels, cv=10, method="decision_function")
-    print(pair, algorithm, attack, roc_auc_score(labels, honest))
     assert attack < roc_auc_score(labels, honest) + 0.02

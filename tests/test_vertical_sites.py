@@ -50,7 +50,8 @@ class Parties:
     def meet(self, purpose, files, out=None):
         served = self.serve(only_meets=True)
         arguments = {
-            name: (self.folder / name, purpose, SiteOptions([str(own)]), None, out) for name, own in files.items()
+            name: (self.folder / name, purpose, SiteOptions([str(own)]), None, out if name == "bank" else None)
+            for name, own in files.items()
         }
         answers = {name: in_background(consult, fedloom.load(own[0]), *own) for name, own in arguments.items()}
         served.result(100)

@@ -104,7 +104,7 @@ def load(
         overrides: Keys for reading files, such as {"data.encoding": "cp1252"}.
     """
     for path in (own := Path(folder).expanduser()), own / "model":
-        if any(path.glob(f"*/{PARTY_FILE}")):
+        if (path / PARTY_FILE).exists() or any(path.glob(f"*/{PARTY_FILE}")):
             with missing_extra("vertical", "A model of parties"):
                 from fedloom.vertical.joint_model import JointModel
             return JointModel(path, overrides)

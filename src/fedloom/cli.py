@@ -71,7 +71,7 @@ def init(
     from fedloom.workflows.init import write_job
 
     findings = write_job(data, _parsed(overrides) | ({"data.label": label} if label else {}), out)
-    print(*findings, f"Wrote {out}. Next: fedloom compare {out} --out runs/compare", sep="\n")
+    print(*findings, sep="\n")
 
 
 @app.command()
@@ -183,6 +183,9 @@ def join(
     server: Dial = None,
     proxy: Proxy = None,
     wait: Wait = None,
+    budget: Annotated[
+        float | None, typer.Option(min=0, metavar="EPSILON", help="For these rows over all runs. Default: the job's.")
+    ] = None,
     overrides: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="As in data.sheet=2023.")
     ] = None,
@@ -196,7 +199,9 @@ def join(
     from fedloom.progress import Display
 
     names = OwnNames(parse_pairs("--column", column), parse_pairs("--label", label))
-    options = joining.SiteOptions(data, test or [], names, code or [], _parsed(overrides), keys, server, proxy, wait)
+    options = joining.SiteOptions(
+        data, test or [], names, code or [], _parsed(overrides), keys, server, proxy, wait, budget
+    )
     own = Invite.read(invite)
     side = _party_side() if "parties" in own.terms.job else joining
     if check:
@@ -292,6 +297,22 @@ def predict(
         lacking = len(answer.columns["prediction"]) - answer.shared
         empty = f" {lacking:,} more rows have none, since another party lacks their ids." * bool(lacking)
         print(f"Wrote {answer.shared:,} predictions to {out}.{empty}")
+
+
+@app.command()
+def audit(
+    folder: Finished,
+    members: Annotated[str, typer.Argument(help="Rows that the model was trained on.")],
+    others: Annotated[str, typer.Argument(help="Rows of the same kind that it was not.")],
+    model: OwnModel = None,
+    trust_code: TrustCode = False,
+    overrides: Overrides = None,
+) -> None:
+    """Measure how well a finished model's loss tells its training rows from others."""
+    from fedloom import terminal
+    from fedloom.workflows.auditing import audit_model
+
+    terminal.show_audit(audit_model(_load(folder, model, trust_code, overrides), members, others))
 
 
 def _parsed(overrides: list[str] | None) -> dict[str, Any]:

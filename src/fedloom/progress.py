@@ -76,9 +76,10 @@ class Display:
             where = f"{job.runtime.name}, {'with' if job.privacy.secure_aggregation else 'without'} secure aggregation"
         elif job.runtime.name != "local":
             where += f" under {job.runtime.name}"
+        rows = "" if job.privacy.hides_clients else f"{plan.dataset.rows['train']:,} training rows, "
         self.begin(
             self._title
-            or f"{job.data.task}: {plan.dataset.rows['train']:,} training rows, {job.clients.count:,} "
+            or f"{job.data.task}: {rows}{job.clients.count:,} "
             f"{'sites' if job.runtime.has_sites else 'clients'}, "
             f"{_short(job.model.name)}, {_short(job.algorithm.name)}; {where}",
             job.rounds,
@@ -105,7 +106,9 @@ class Display:
         now = time.perf_counter()
         if self._bar.disable and now - self._logged >= _LOG_SECONDS:
             left = (now - self._began) / (line["round"] - self._first) * (self._rounds - line["round"])
-            sites = f"{line['clients']} of {len(statuses)} sites" if (statuses := self._bar.statuses()) else ""
+            sites = (
+                f"{line['clients']} of {len(own)} sites" if (own := self._bar.statuses()) and "clients" in line else ""
+            )
             self._console.print(
                 ", ".join(filter(None, [f"round {line['round']}/{self._rounds}, {left:.0f} s left", text, sites]))
             )

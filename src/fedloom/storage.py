@@ -1,6 +1,8 @@
 """Writing files so that a crash or a full disk leaves the old content or the new, never a mix."""
 
+import hashlib
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -52,3 +54,14 @@ def make_durable(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def safe_name(text: str) -> str:
+    """Readable and safe. Where characters had to go, a digest keeps different texts apart."""
+    safe = re.sub(r"[^a-z0-9_.=,+-]+", "-", text).lstrip(".")[:80]
+    return safe if safe == text else f"{safe}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+
+
+def account_folder() -> Path:
+    """For what belongs to this account, and to no run."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path("~/.local/state").expanduser()) / "fedloom"

@@ -10,24 +10,37 @@ from rich.table import Table
 from rich.text import Text
 
 from fedloom.progress import scores_text
-from fedloom.runs.folder import as_json
+from fedloom.runs.folder import MEASURES, as_json
 
 if TYPE_CHECKING:
     from fedloom.deploy.invite import Invite
     from fedloom.workflows.results import Comparison
 
 _MOST_LINES = 20
+_MEASURES = "backdoor", "own_rows", "worst_tenth", "epsilon", "membership_auc", "exposure"
 
 
 def show_run(summary: Mapping[str, Any], out: Path) -> None:
     if "parties" in summary:
         _show_parties(summary, out)
         return
-    why = {"target": " (target reached)", "plateau": " (no further gain)"}.get(summary["stopped"], "")
+    reasons = {"target": " (target reached)", "plateau": " (no further gain)", "budget": " (privacy budget spent)"}
+    why = reasons.get(summary["stopped"], "")
     kept = f" Kept the model of round {summary['best_round']}." if "best_round" in summary else ""
     print(f"Finished {summary['rounds']} rounds in {summary['seconds']:.1f} s{why}.{kept}")
     if summary["test"]:
         print(f"Test: {scores_text(summary['test'])}")
+    if "epsilon" in summary:
+        print(f"Privacy spent: epsilon {summary['epsilon']:.3g}.")
+    if shared := summary.get("own_rows", {}).get("shared"):
+        for title, own in (("Personal models", summary["own_rows"]), ("The shared model", shared)):
+            scores = f"mean {summary['own_rows']['metric']} {own['mean']:.4g}, worst tenth {own['worst_tenth']:.4g}"
+            print(f"{title}, on the clients' own rows: {scores}")
+    if "leaks" in summary:
+        print(f"Leaks: {scores_text(summary['leaks'])}")
+    for title, path in (("Measured on the clients' rows, without noise", MEASURES), ("Personal models", "personal")):
+        if (out / "private" / path).exists():
+            print(f"{title}: {out / 'private' / path}")
     print(f"Model: {out / 'model'}\nReport: {out / 'report.html'}")
 
 
@@ -70,9 +83,13 @@ def confirm() -> bool:
 
 def show_site(summary: Mapping[str, Any], out: Path) -> None:
     print(f"Finished {summary['rounds']} rounds.")
-    for title, key in (("Federated", "test"), ("Alone", "alone")):
+    for title, key in (("Personal", "personal"), ("Federated", "test"), ("Alone", "alone")):
         if summary.get(key):
             print(f"{title}, on this site's {summary['rows']['test']:,} held-out rows: {scores_text(summary[key])}")
+    if "epsilon" in summary:
+        print(f"Privacy spent in this run: epsilon {summary['epsilon']:.3g}.")
+    if (personal := out / "private" / "personal").exists():
+        print(f"This site's own model: {personal}")
     print(f"Model: {out / 'model'}\nPrivate report: {out / 'report.html'}\nAll that was sent: {out / 'sent.jsonl'}")
 
 
@@ -87,8 +104,13 @@ def show_evaluation(result: Mapping[str, Any], whole: bool) -> None:
         _show_table(["true \\ predicted", *names], [[name, *map(str, row)] for name, row in counts])
 
 
+def show_audit(found: Mapping[str, float]) -> None:
+    print(f"On {found['membership_rows']:,} rows of each kind: AUC {found['membership_auc']:.4f}, where chance is 0.5.")
+    print(f"At 1% of false alarms, the test finds {found['membership_found']:.1%} of the training rows.")
+
+
 def show_comparison(comparison: "Comparison", out: Path) -> None:
-    chief = (comparison.metric, "auc", "few_shot", "teacher_accuracy")
+    chief = (comparison.metric, "auc", "few_shot", "teacher_accuracy", *_MEASURES)
     _show_table(*comparison.table([name for name in comparison.metrics if name in chief]), last_wraps=True)
     for rows in comparison.points:
         if (clients := comparison.client_table(rows)) and clients["verdict"]:

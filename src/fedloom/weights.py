@@ -7,6 +7,8 @@ from torch import Tensor
 
 from fedloom.messages import Record, Weighted
 
+_STRETCH = 1024
+
 
 class Update(Record):
     """A client's result, or a sum of them. Stages and rules such as clipping and the median act on these."""
@@ -45,3 +47,12 @@ class Weights(Record):
         # Constant masks often hold infinities, whose difference is NaN.
         change = torch.where(buffers == self.buffers, 0, buffers.double() - self.buffers)
         return torch.cat([change, (counters - self.counters).double()], dim=-1)
+
+
+def squared_norms(rows: Tensor) -> Tensor:
+    """Of each row, in doubles. Short stretches are first summed in float32, which is much quicker."""
+    whole = rows.shape[1] - rows.shape[1] % _STRETCH
+    parts = torch.linalg.vector_norm(rows[:, :whole].unflatten(1, (-1, _STRETCH)), dim=2)
+    if not parts.isfinite().all():
+        return rows.double().square().sum(1)
+    return parts.double().square().sum(1) + rows[:, whole:].double().square().sum(1)

@@ -121,6 +121,9 @@ class Algorithm(Settings):
     needs_classes: ClassVar[bool] = False  # one for each row
     takes_labels: ClassVar[bool] = False  # it uses the server's labelled rows, if there are any
     takes_unlabeled: ClassVar[bool] = False  # its clients learn from their rows without a label too
+    sends_more: ClassVar[bool] = False  # than one Update in a round, which is all that client-level DP covers
+    reads_rows: ClassVar[bool] = False  # in other ways than by `client.train`, which is all that record-level DP covers
+    sends_updates: ClassVar[bool] = True  # else it has a form of its own, which no stage can change
     client_momentum: ClassVar[float] = 0.9  # the default for train.momentum
     federated: ClassVar[bool] = True  # else it is a bound: nothing travels, so nobody drops out
     asks_clients: ClassVar[bool] = True  # else the server trains alone
@@ -177,3 +180,8 @@ class Algorithm(Settings):
     def feature_sums(self, client: Any, weights: Weights) -> Any:
         """The client step from which a pretrained classifier's head is fitted, whatever the algorithm."""
         return client.feature_sums(weights)
+
+    async def personal_outcome(self, client: Any, message: tuple[Weights, bool]) -> Any:
+        """The client step that scores a personal model on the client's own rows, and if asked returns it too."""
+        own = await client.personal_model(message[0])
+        return client.own_scores(own), own if message[1] else None

@@ -77,6 +77,7 @@ class FedMatch(Consistency):
     patience: Count | None = None
 
     gathers = True
+    sends_updates = False
     discloses = GUESSES, "what this site has learnt from its unlabelled rows, which OTHER SITES GET as a helper model"
 
     @property

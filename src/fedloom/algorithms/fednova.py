@@ -17,6 +17,7 @@ class NovaReply(Record):
 class FedNova(Algorithm):
     needs_mean = True
     needs_sgd = True
+    sends_more = True
 
     def round(self, state: State, server: Server) -> State:
         total = server.sum(self.train, state.weights)

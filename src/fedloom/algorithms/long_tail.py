@@ -28,6 +28,8 @@ _STEPS_BY_WORTH = 2
 class LongTail(TurningMean):
     retention: NonNegative = 1.0
 
+    reads_rows = True
+
     def suited(self, situation: Situation) -> Self:
         own = self.filled(beta=0.5, mean_turn=0.3) if situation.from_scratch else self
         return TurningMean.suited(own, situation)

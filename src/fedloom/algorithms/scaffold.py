@@ -32,6 +32,7 @@ class Scaffold(Algorithm):
 
     needs_mean = True
     needs_sgd = True
+    sends_more = True
     client_momentum = 0.0
 
     def start(self, weights: Weights) -> ScaffoldState:

@@ -58,6 +58,7 @@ class SemiSupervised(TurningMean):
     labeled_batch_size: Count | None = None
 
     takes_unlabeled = True
+    sends_more = True
     discloses = GUESSES, "in each round, its labels and the model's probabilities, each summed by class"
 
     def suited(self, situation: Situation) -> Self:

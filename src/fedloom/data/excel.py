@@ -1,6 +1,7 @@
 """Excel and OpenDocument workbooks."""
 
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from fedloom.data.table import Table
 from fedloom.errors import FedloomError, suggest
 
 _BLOCK_ROWS = 20_000
+
+_EXACT_BELOW = 1e15
 
 
 def read_workbook(path: Path, options: Options) -> Table:
@@ -48,4 +51,6 @@ def _sheet_rows(path: Path, book: CalamineWorkbook, wanted: str | None) -> list[
 
 
 def _text(cell: Any) -> str:
+    if isinstance(cell, int | float) and abs(cell) >= _EXACT_BELOW:
+        return f"{Decimal(repr(cell)).normalize():e}"  # all its digits would suggest that they are known
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)

@@ -125,7 +125,7 @@ class Plain(Message):
 
 
 class Unusable(Message):
-    cause: Literal["values", "shapes", "protocol"]
+    cause: Literal["values", "shapes", "protocol", "budget"]
 
 
 # The steps of a masked sum, each followed by its reply.

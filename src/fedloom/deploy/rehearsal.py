@@ -29,12 +29,14 @@ from fedloom.deploy.loopback import (
     silently,
     start_sites,
 )
-from fedloom.deploy.protocol import fewest_to_score
+from fedloom.deploy.protocol import Final, Message, fewest_to_score
 from fedloom.deploy.server.premises import Premises
 from fedloom.deploy.server.serving import Serving
+from fedloom.deploy.site.allowance import Allowance
 from fedloom.deploy.site.ledger import Ledger
 from fedloom.deploy.site.participant import Participant
 from fedloom.deploy.site.responder import Responder
+from fedloom.deploy.site.results import export_personal_model
 from fedloom.deploy.site.rows import Rows
 from fedloom.deploy.site.work import Work
 from fedloom.deploy.terms import at_site
@@ -80,8 +82,14 @@ class _Stage:
         terms = invite.terms
         localise = partial(at_site, code=terms.code, files=self.code, own=self.settings, given=self.given)
         work = Work(terms, Rows(self.tables[client], self.layout), localise, self.given, folder / "state")
+        work.allowance = Allowance(folder / "budget", "rehearsal", np.zeros(0, np.int64), None)
         responder = Responder(invite.site, work, Ledger(folder, terms.digest))
-        Participant(work, responder, connection, sent, silently).run(WAIT_SECONDS, silently, silently)
+
+        def on_briefing(briefing: Message) -> None:
+            if isinstance(briefing, Final):
+                export_personal_model(work, briefing.weights, folder)
+
+        Participant(work, responder, connection, sent, silently).run(WAIT_SECONDS, silently, on_briefing)
 
 
 def rehearse(loaded: LoadedJob, parts: Parts, given: Given, folder: RunFolder, narrator: Narrator) -> Finished:
@@ -95,7 +103,7 @@ def rehearse(loaded: LoadedJob, parts: Parts, given: Given, folder: RunFolder, n
     job = parts.job.model_copy(update={"data": with_layout(division.data, layout), "clients": division.clients})
     job = job.model_copy(update={"deploy": job.deploy.filled(silence=SILENCE)})
     shares, own = _dealt(job, division, tables)
-    classes = classes_of(division, layout, tables["train"])
+    classes = classes_of(parts, division, layout, tables)
     premises = Premises(
         loaded, dataclasses.replace(parts, job=job), own, digests, layout, division, classes.names if classes else None
     )
@@ -137,6 +145,7 @@ def _dealt(job: Job, division: Division, tables: dict[str, Table]) -> tuple[list
         owners = np.arange(len(own[split])) % count if known is None else known
         if (
             sites <= count <= _MOST_SCORING_SITES
+            and not job.privacy.dp
             and owners.min() >= 0
             and np.bincount(owners, minlength=count).min() >= rows
         ):

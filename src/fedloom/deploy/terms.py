@@ -43,6 +43,10 @@ class Terms(Record):
         return lookup(self.job, "privacy.secure_aggregation") is not False
 
     @property
+    def dp_level(self) -> str | None:
+        return lookup(self.job, "privacy.dp.level")
+
+    @property
     def digest(self) -> str:
         """The same for a run that is continued to more rounds."""
         return hashlib.sha256(json.dumps([lasting_settings(self.job), self.code], sort_keys=True).encode()).hexdigest()

@@ -12,16 +12,18 @@ from torch import nn
 from fedloom import seeds
 from fedloom.algorithms.base import Algorithm, Situation
 from fedloom.data.partitions import Population
-from fedloom.engine import defaults, fine_tuning, hardware
+from fedloom.engine import defaults, fine_tuning, hardware, private_runs
 from fedloom.engine.building import build_model
 from fedloom.engine.dataset import Dataset
-from fedloom.engine.parts import Parts, described, for_task
+from fedloom.engine.leaks import Planted
+from fedloom.engine.parts import Parts, check_cohort, described, for_task
 from fedloom.engine.server_needs import check_last_layer, check_task
 from fedloom.errors import suggest
 from fedloom.job.loading import LoadedJob
 from fedloom.job.schema import Job, Stop, Views
 from fedloom.job.settings import JobError
 from fedloom.models.transformer import Adapter
+from fedloom.privacy.guarantee import Guarantee
 from fedloom.runtimes.client_state import States
 from fedloom.runtimes.host import Workload
 from fedloom.tasks.corruption import SHARES
@@ -31,7 +33,8 @@ from fedloom.tasks.task import Task
 from fedloom.tasks.text.base import TextTask
 from fedloom.training.head import head_names
 from fedloom.training.learner import Execution, seed_globals, training_loss
-from fedloom.training.lesson import Recipe
+from fedloom.training.lesson import PrivateSteps, Recipe
+from fedloom.training.network import Network
 from fedloom.training.optimizer import StepRule
 from fedloom.training.probe import find_last_layer
 from fedloom.training.profile import check_fit, count_work, profile
@@ -49,6 +52,8 @@ class Plan:
     work: Workload
     processes: int
     threads: int
+    guarantee: Guarantee | None
+    planted: Planted | None
 
     def job_values(self) -> dict[str, Any]:
         return self.job.model_dump(exclude_none=True, exclude={"compare"})
@@ -65,13 +70,18 @@ class Plan:
 def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) -> Plan:
     parts = for_task(loaded, parts, dataset.task.name)
     division, task, algorithm = dataset.division, dataset.task, parts.algorithm
-    job = parts.job.model_copy(update={"data": division.data, "clients": division.clients})
+    clients = division.clients.model_copy(update={"faulty": parts.job.clients.faulty})
+    job = parts.job.model_copy(update={"data": division.data, "clients": clients})
     assert job.clients.per_round
     check_task(parts, task, dataset.examples.get("server"))
     device = hardware.choose_device(job.runtime)
     seed_globals(int(seeds.stream(job.seed, "model").integers(2**63)), _CPU)
-    rows = dataset.rows["train"]
+    is_site = job.runtime.has_sites and "train" in dataset.examples
+    check_cohort(parts, None if is_site else job.clients.per_round)
+    rows = private_runs.public_rows(job, dataset.rows["train"])
     module, model = build_model(loaded, parts, task, rows)
+    if job.privacy.dp:
+        private_runs.check_model(module)
     is_text, is_pretrained = isinstance(task, TextTask), isinstance(module, Adapter)
     sample = (not is_text and dataset.examples.get("train")) or task.blank(_TRIAL_ROWS)
     trial = task.batch(sample, np.arange(_TRIAL_ROWS) % len(sample), _CPU)
@@ -88,6 +98,9 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) 
         job = fine_tuning.training(job, task, algorithm, rows, module)
     else:
         job = defaults.training(job, task, algorithm, rows, counted[0])
+    guarantee = None
+    if job.privacy.dp:
+        job, guarantee = private_runs.settled(job, task.name, rows, None if is_site else Network(module).size)
     train = job.train
     for key, views in (
         ("train", train.augment),
@@ -105,30 +118,48 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) 
             'the model\'s last layer is frozen or not linear, so it cannot be fitted. Set model.head = "random".'
         )
     recipe = _recipe(job, parts, held=head_names(module, str(last_layer)) if head == "fixed" else ())
+    if guarantee and guarantee.clip and not job.privacy.hides_clients:
+        recipe = dataclasses.replace(
+            recipe, private=PrivateSteps(guarantee.releases, *guarantee.mechanism, guarantee.clip)
+        )
 
     # Tables keep full precision unless asked: bf16 would round their features to three digits.
     bf16_wanted = job.runtime.precision == "bf16" or (
         job.runtime.precision == "auto"
         and (task.name == "image-classification" or is_pretrained)
         and hardware.has_fast_bf16(device)
+        and not recipe.private
     )
     costs = profile(module, trial, counted, partial(training_loss, task, recipe), bf16_wanted)
     if job.runtime.precision == "bf16" and not costs.takes_bf16:
         raise JobError('runtime.precision = "bf16", but the model fails in it. Use "auto" or "fp32".')
 
     population = Population.from_owners(np.zeros(rows, np.int64)) if algorithm.pools_rows else division.population
-    per_round, largest = min(job.clients.per_round or 1, len(population)), int(population.sizes.max())
+    examples, boosts, split_seed = dataset.examples, {}, job.data.split_seed or 0
+    if parts.fault:
+        examples = parts.fault.poisoned(task, examples, population, split_seed)
+        boosts = dict.fromkeys(parts.fault.clients(len(population), split_seed).tolist(), parts.fault.factor)
+    if planted := Planted.of(task, job.privacy.canaries, split_seed) if job.privacy.canaries else None:
+        with_phrases, population = planted.among(examples["train"], population)
+        examples = examples | {"train": with_phrases}
+    if job.privacy.audit and "test" not in examples:
+        raise JobError("privacy.audit sets the training rows against test rows, but there are none. Set data.test.")
+    personal = parts.personal.for_model(module, recipe, last_layer) if parts.personal else None
+    sizes = np.full(1, private_runs.NOMINAL_ROWS) if job.privacy.hides_clients else population.sizes
+    per_round, largest = min(job.clients.per_round or 1, len(population)), int(sizes.max())
     together = job.runtime.batch_clients and per_round > 1 and not (job.runtime.has_sites or is_text or is_pretrained)
-    group = group_size(module, trial.inputs, costs, recipe, population.sizes) if together else 1
+    group = group_size(module, trial.inputs, costs, recipe, sizes) if together else 1
     step_products = costs.products * min(recipe.batch_size, largest) * max(1, min(group, per_round // 2))
     bf16 = costs.takes_bf16 and (job.runtime.precision == "bf16" or hardware.bf16_pays(step_products))
-    steady = not job.clients.dropout and largest == population.sizes.min()
+    steady = not (job.clients.dropout or guarantee) and largest == sizes.min()
     work = Workload(
         algorithm=algorithm,
-        stages=parts.stages,
+        passage=dataclasses.replace(
+            parts.passage, stages=(*(personal.stages if personal else ()), *parts.passage.stages)
+        ),
         module=module,
         task=task,
-        examples=dataset.examples,
+        examples=examples,
         population=population,
         recipe=recipe,
         cosine_rounds=(train.decay_rounds or job.rounds) if train.schedule == "cosine" else None,
@@ -141,6 +172,10 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) 
         fits_head=head != "random",
         has_gaps=has_gaps,
         stream=train.stream,
+        personal=personal,
+        is_private=guarantee is not None,
+        boosts=boosts,
+        is_site=is_site,
     )
     # Weights, what was received, the sum, gradients, two moments, and about as much again for activations.
     worker_bytes = sum(own.nbytes * (10 if own.requires_grad else 2) for own in module.parameters()) * is_pretrained
@@ -150,6 +185,8 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) 
         dataset,
         work,
         *hardware.processes_and_threads(job.runtime, device, per_round, step_products, worker_bytes),
+        guarantee,
+        planted,
     )
 
 
@@ -158,7 +195,8 @@ def _suited(job: Job, algorithm: Algorithm, dataset: Dataset, module: nn.Module)
     assert job.algorithm
     task, rows, from_scratch = dataset.task, dataset.rows, not fine_tuning.applies(job)
     rate = 1e-3 if from_scratch else fine_tuning.adam_rate(job, module)
-    sizes = rows.get("server", 0), dataset.labels, rows["train"] / (job.clients.count or 1)
+    labels, every = (private_runs.public_rows(job, own) for own in (dataset.labels, rows["train"]))
+    sizes = rows.get("server", 0), labels, every / (job.clients.count or 1)
     situation = Situation(task, *sizes, rate, from_scratch, *defaults.views(task))
     algorithm = algorithm.suited(situation)
     job = job.model_copy(update={"algorithm": described(job.algorithm.name, algorithm)}).filled(

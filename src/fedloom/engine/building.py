@@ -28,6 +28,8 @@ def build_model(loaded: LoadedJob, parts: Parts, task: Task, rows: int) -> tuple
             architecture = fine_tuning.suited(part.name, architecture, parts.job, task, parts.algorithm, rows)
         elif isinstance(architecture, Lstm):
             architecture = architecture.suited(task.name)
+        if parts.job.privacy.dp and "norm" not in part.parameters and getattr(architecture, "norm", "") == "batch":
+            architecture = architecture.model_copy(update={"norm": "group"})
         return architecture.build_for(part.name, task.need), described(part.name, architecture)
     if isinstance(own, nn.Module):
         return copy.deepcopy(own).cpu().float(), Part(name=f"python:{type(own).__name__}")

@@ -12,6 +12,7 @@ from fedloom.allocator import return_freed_memory
 from fedloom.data.table import Table, natural_order
 from fedloom.engine import defaults
 from fedloom.engine.parts import Given, Parts
+from fedloom.engine.public_rows import public_classes, public_table, public_task
 from fedloom.engine.server_data import UNLABELED
 from fedloom.engine.splitting import Division, divide
 from fedloom.job.schema import Data
@@ -70,9 +71,13 @@ def encode(parts: Parts, division: Division, tables: dict[str, Table]) -> Datase
             log.warning(
                 f"{train.error_at(int(bad.argmax()), 'the input holds NaN or infinity')}; the model gets it so."
             )
-    # Answers add up over rows, so one holder of them all answers as the many clients would.
-    survey = Survey(layout, Holder(train, layout, division.population).answer)
-    task = learn_task(survey, division.data, classes_of(division, layout, train), parts.model_part, train.name)
+    data, classes = division.data, classes_of(parts, division, layout, tables)
+    if parts.job.privacy.dp:
+        task = public_task(layout, data, public_table(data, parts.job.server, tables), classes, parts.model_part)
+    else:
+        # Answers add up over rows, so one holder of them all answers as the many clients would.
+        survey = Survey(layout, Holder(train, layout, division.population).answer)
+        task = learn_task(survey, data, classes, parts.model_part, train.name)
     return_freed_memory()
     division = dataclasses.replace(division, data=with_layout(division.data, layout))
     examples = encode_tables(task, tables | {"train": train})
@@ -94,14 +99,16 @@ def encode_tables(task: Task, tables: dict[str, Table]) -> dict[str, Examples]:
     return encoded
 
 
-def classes_of(division: Division, layout: Layout, train: Table) -> Classes | None:
+def classes_of(parts: Parts, division: Division, layout: Layout, tables: dict[str, Table]) -> Classes | None:
     """The classes, or the tags."""
     if layout.task != "sequence-tagging":
         return division.classes
-    tags, label = layout.labels(train), layout.label.name
-    classes = checked_classes(
-        label, declared_classes(division.data) or natural_order(tags.text(label).names), train.name
-    )
+    data, tags, label = division.data, layout.labels(tables["train"]), layout.label.name
+    if parts.job.privacy.dp:
+        public = public_table(data, parts.job.server, tables)
+        classes = public_classes(data, label, public and layout.labels(public))
+    else:
+        classes = checked_classes(label, declared_classes(data) or natural_order(tags.text(label).names), tags.name)
     classes.encode(tags)
     return classes
 

@@ -1,10 +1,8 @@
 """A whole run: from a job to a finished run folder."""
 
+import dataclasses
 import logging
-import math
-import statistics
 import time
-from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
@@ -12,26 +10,27 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fedloom.engine import defaults, fine_tuning, hardware
+from fedloom.engine import defaults, fine_tuning, hardware, private_runs
 from fedloom.engine.assembly import Plan, assemble
 from fedloom.engine.dataset import Dataset, load_dataset
 from fedloom.engine.identity import difference, identity
 from fedloom.engine.parts import Given, Parts, check_enough_to_mask
 from fedloom.engine.rounds import Observer, Outcome, Progress, Rounds
 from fedloom.engine.server_needs import check_named
+from fedloom.engine.summary import measures_of, summary_of
 from fedloom.errors import FedloomError, missing_extra
 from fedloom.job.loading import LoadedJob
 from fedloom.job.schema import Reading
 from fedloom.models.transformer import Adapter
-from fedloom.runs.export import export_model, lasting_reading, load, predictor, tensors_digest
-from fedloom.runs.folder import RunFolder
+from fedloom.runs.export import export_model, lasting_reading, load, predictor
+from fedloom.runs.folder import MEASURES, RunFolder, as_json
 from fedloom.runs.tensorboard import TensorBoardLog, require_tensorboard
 from fedloom.runtimes.calls import Runtime
 from fedloom.runtimes.client_state import ClientStates
 from fedloom.runtimes.local import local_runtime
+from fedloom.storage import safe_name, write_atomically
 from fedloom.tasks.predictor import Predictor
 from fedloom.training.network import Network
-from fedloom.version import __version__
 
 log = logging.getLogger("fedloom")
 
@@ -58,7 +57,8 @@ class DatasetCache:
             (
                 job.data,
                 job.server.row_settings,
-                job.clients,
+                job.clients.model_copy(update={"faulty": None}),
+                job.privacy.dp and job.privacy.hides_clients,
                 split_seed,
                 defaults.stops_early(job),
                 own,
@@ -92,6 +92,7 @@ def simulate(
         log.warning(
             'A simulation holds all the rows, so it masks nothing. runtime.name = "grpc" rehearses the masking.'
         )
+    parts = dataclasses.replace(parts, job=private_runs.with_budget_of(parts.job, folder))
     plan = assemble(loaded, parts, dataset, ClientStates(folder.client_states))
     on_plan(plan)
     with folder.locked():
@@ -165,70 +166,25 @@ def stored_progress(plan: Plan, folder: RunFolder) -> Progress | None:
     return progress
 
 
-def _attendance(plan: Plan, progress: Progress) -> dict[str, int]:
-    counts = progress.attendance or Counter()
-    return {name: counts[client] for client, name in enumerate(plan.dataset.division.client_names or [])}
-
-
-def _last_pseudo_labels(history: list[dict[str, Any]]) -> dict[str, float]:
-    """The means over the last tenth of the rounds."""
-    lines = [line.get("pseudo_labels", {}) for line in history[-math.ceil(len(history) / 10) :]]
-    values = {name: [line[name] for line in lines if name in line] for name in ("share", "right")}
-    return {name: statistics.fmean(own) for name, own in values.items() if own}
-
-
 def _finish(plan: Plan, job: dict[str, Any], outcome: Outcome, folder: RunFolder, processes: int) -> Finished:
-    work, division, progress, kept = plan.work, plan.dataset.division, outcome.progress, outcome.kept
-    Network(work.module).allocate().load(outcome.weights)
-    history, details = folder.read_metrics(), dict(outcome.test.details if outcome.test else {})
-    if outcome.test:
-        details["clients"] = [
-            {
-                "client": client,
-                "name": division.client_name(client),
-                "rows": len(division.population.rows(client)),
-                "own_rows": division.test_owners is not None,
-                "test_rows": rows,
-                "scores": scores,
-            }
-            for client, (rows, scores) in sorted(outcome.client_scores.items())
-        ]
-    summary = {
-        "rounds": progress.round,
-        "seconds": round(progress.seconds, 3),
-        "model_sha256": tensors_digest(work.module.state_dict()),
-        "test": outcome.test.metrics if outcome.test else {},
-        **({"best_round": kept.round, "validation": kept.validation} if kept else {}),
-        "stopped": outcome.stopped,
-        **{key: sum(line[key] for line in history) for key in ("bytes_up", "bytes_down", "left_out")},
-        "rows": plan.dataset.rows,
-        "server_labels": plan.dataset.rows["server"] if progress.used_server_labels or plan.job.server.rebalance else 0,
-        **({"pseudo_labels": _last_pseudo_labels(history)} if plan.parts.algorithm.takes_unlabeled else {}),
-        **(
-            {"cut_short": cut}
-            if (cut := {name: own.cut_short for name, own in work.examples.items() if own.cut_short})
-            else {}
-        ),
-        "parameters": len(progress.state.weights.parameters),
-        "runtime": {
-            "name": plan.job.runtime.name,
-            "device": str(work.execution.device),
-            "precision": "bf16" if work.execution.bf16 else "fp32",
-            "processes": processes,
-            "threads": plan.threads,
-            "clients_in_a_step": work.group_size,
-        },
-        "secure_aggregation": bool(plan.job.runtime.has_sites and plan.job.privacy.secure_aggregation),
-        **({"sites": _attendance(plan, progress)} if plan.job.runtime.has_sites else {}),
-        "warnings": list(progress.warnings),
-        "details": details,
-        "fedloom": __version__,
-    }
+    work, division, history = plan.work, plan.dataset.division, folder.read_metrics()
+    network = Network(work.module).allocate()
+    assert plan.job.model
+    for client, weights in outcome.personal_models.items():
+        network.load(weights)
+        place = folder.private / "personal" / safe_name(division.client_name(client))
+        export_model(place, work.module, work.task, plan.job.model, plan.job.data)
+    network.load(outcome.weights)
+    summary, measures = summary_of(plan, outcome, history, processes), measures_of(plan, outcome)
+    if not plan.job.privacy.hides_clients:
+        summary = summary | measures | {"details": summary["details"] | measures.get("details", {})}
+    elif measures.keys() & {"own_rows", "leaks"}:
+        write_atomically(folder.private / MEASURES, [as_json(measures, indent=1)])
     if folder.is_kept:
         from fedloom.report.page import Split, run_page  # matplotlib is slow to import
 
-        assert plan.job.model
         export_model(folder.model, work.module, work.task, plan.job.model, plan.job.data)
-        split = Split.of(division.population, division.strata, division.strata_names) if len(division.strata) else None
+        shows_split = len(division.strata) and not plan.guarantee
+        split = Split.of(division.population, division.strata, division.strata_names) if shows_split else None
         folder.finish(run_page(job, summary, history, split), summary)
     return Finished(predictor_of(plan), history, summary)

@@ -49,7 +49,7 @@ def suited(name: str, model: Pretrained, job: Job, task: Task, method: Algorithm
     if task.name == "question-answering" and not model.lora:  # it has the longest texts, and little use for these
         depth = getattr(fitting_config(name, task.name, model.trust_remote_code), "num_hidden_layers", 0)
         model = model.filled(freeze=["embeddings", *range(depth // 3)] if depth >= _DEEP else None)
-    head = "fixed" if has_classes and method.shares_model else "random"
+    head = "fixed" if has_classes and method.shares_model and not job.privacy.dp else "random"
     return model.filled(head=head, dropout=0.1 if rows < _FEW_ROWS and not model.lora else 0.0)
 
 

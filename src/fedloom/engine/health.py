@@ -27,7 +27,7 @@ class Health(Record):
             return self._worse(len(accounts.left_out), "the clients' updates held NaN or infinity", self.exploded)
         if not accounts.used and accounts.left_out:
             return self._worse(len(accounts.left_out), "every client's update had the wrong shape", self.exploded)
-        if not (accounts.used or accounts.losses):
+        if not (accounts.used or accounts.losses or accounts.is_secret):
             return self
         healthy = Health(self.baseline, self.early_losses, self.good_rounds + 1)
         if (losses := accounts.mean_losses()) is None:

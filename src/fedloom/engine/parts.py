@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +10,19 @@ from torch import nn
 
 from fedloom import plugins
 from fedloom.aggregation.rules import FEWEST_SITES, RULES, Rule
-from fedloom.aggregation.stages import Clip, Stage
+from fedloom.aggregation.stages import Clip
 from fedloom.algorithms.base import Algorithm
 from fedloom.algorithms.catalog import ALGORITHMS
+from fedloom.algorithms.personal import PERSONAL, Method
 from fedloom.data.partitions import PARTITIONS, Partition
-from fedloom.engine import defaults, fine_tuning
+from fedloom.engine import defaults, fine_tuning, private_runs
+from fedloom.engine.faults import FAULTS, Fault
 from fedloom.errors import FedloomError, suggest
 from fedloom.job.loading import LoadedJob, choose
 from fedloom.job.schema import VERTICAL_ALGORITHMS, Job, Train
 from fedloom.job.settings import JobError, Part, Settings
 from fedloom.models.catalog import architecture_of
+from fedloom.runtimes.passage import Passage
 from fedloom.training.lesson import Loss, Step
 from fedloom.training.losses import CLASS_LOSSES, Focal
 
@@ -41,7 +44,9 @@ class Parts:
     job: Job  # with each part's parameters filled in
     algorithm: Algorithm
     rule: Rule
-    stages: list[Stage]
+    passage: Passage
+    personal: Method | None
+    fault: Fault | None
     partition: Partition | None
     model: Callable[..., nn.Module] | nn.Module | None  # the user's own
     loss: Loss | None
@@ -60,6 +65,7 @@ def choose_parts(loaded: LoadedJob, given: Given) -> Parts:
     runtime = job.runtime.filled(name="local")
     # A simulation leaves it unset: the job file that it writes may be deployed, and must not switch masking off.
     privacy = job.privacy.filled(secure_aggregation=runtime.has_sites or None)
+    privacy = privacy.model_copy(update={"dp": privacy.dp and privacy.dp.filled(level="client")})
     job = job.model_copy(update={"runtime": runtime, "privacy": privacy})
     if given.loss is not None and job.train.loss in CLASS_LOSSES:
         job = job.model_copy(update={"train": job.train.model_copy(update={"loss": None, "gamma": None})})
@@ -92,17 +98,24 @@ def choose_parts(loaded: LoadedJob, given: Given) -> Parts:
         loaded.configure("model", job.model, architecture_of(job.model.name))
     own("data.preprocess", None, job.data.preprocess)
     own("data.own_task", None, job.data.own_task)
-    rule_part = job.aggregation.rule
-    rule = loaded.configure("aggregation.rule", rule_part, choose("aggregation.rule", rule_part.name, RULES))
-    partition, clients = None, job.clients
-    if part := job.clients.partition:
-        partition = loaded.configure("clients.partition", part, choose("clients.partition.name", part.name, PARTITIONS))
-        clients = clients.model_copy(update={"partition": described(part.name, partition)})
+    rule, rule_part = _chosen(loaded, "aggregation.rule", job.aggregation.rule, RULES)
+    partition, partition_part = _chosen(loaded, "clients.partition", job.clients.partition, PARTITIONS)
+    fault, fault_part = _chosen(loaded, "clients.faulty", job.clients.faulty, FAULTS)
+    personal, personal_part = _chosen(loaded, "personal", job.personal, PERSONAL)
+    clients = job.clients.model_copy(update={"partition": partition_part, "faulty": fault_part})
+    filled = {
+        "algorithm": algorithm_part,
+        "clients": clients.filled(own_test_rows=True if personal and not runtime.has_sites else None),
+        "aggregation": job.aggregation.model_copy(update={"rule": rule_part}),
+        "personal": personal_part,
+    }
     parts = Parts(
-        job.model_copy(update={"algorithm": algorithm_part, "clients": clients}),
+        job.model_copy(update=filled),
         algorithm,
         rule,
-        [Clip(norm=job.aggregation.clip)] if job.aggregation.clip else [],
+        Passage((Clip(job.aggregation.clip),) if job.aggregation.clip else (), job.aggregation.compress),
+        personal,
+        fault,
         partition,
         model,
         _class_loss(job.train) or own("train.loss", given.loss, job.train.loss),
@@ -111,7 +124,16 @@ def choose_parts(loaded: LoadedJob, given: Given) -> Parts:
     )
     _check_pairings(parts)
     # The bounds send nothing, so there is nothing for a rule or a stage to act on.
-    return parts if algorithm.federated else dataclasses.replace(parts, rule=RULES["mean"](), stages=[])
+    bare: dict[str, Any] = {"rule": RULES["mean"](), "passage": Passage(), "personal": None, "fault": None}
+    return parts if algorithm.federated else dataclasses.replace(parts, **bare)
+
+
+def _chosen(loaded: LoadedJob, key: str, part: Part | None, catalog: Mapping[str, Any]) -> tuple[Any, Part | None]:
+    """The part as an object, and as the job has it with its parameters filled in."""
+    if part is None:
+        return None, None
+    own = loaded.configure(key, part, choose(f"{key}.name", part.name, catalog))
+    return own, described(part.name, own)
 
 
 def _class_loss(train: Train) -> Loss | None:
@@ -179,8 +201,39 @@ def _check_pairings(parts: Parts) -> None:
             f"{name if algorithm.gathers else rule} needs single updates, which secure aggregation hides. "
             "Set privacy.secure_aggregation = false."
         )
+    _check_stages(parts)
+    private_runs.check_pairings(job, algorithm, parts.rule.gathers)
+    check_cohort(parts, job.clients.per_round)
     check_enough_to_mask(job, "clients.per_round", job.clients.per_round)
     check_enough_to_mask(job, "deploy.quorum", job.deploy.quorum)
+
+
+def _check_stages(parts: Parts) -> None:
+    job, privacy, withholds = parts.job, parts.job.privacy, parts.personal and parts.personal.withholds
+    assert job.algorithm
+    if job.aggregation.compress and privacy.secure_aggregation:
+        raise JobError(
+            "a masked update looks random, so aggregation.compress cannot make it smaller. Remove it, or set "
+            "privacy.secure_aggregation = false."
+        )
+    is_in_rounds = job.personal is not None and job.personal.name != "fine-tune"
+    if not parts.algorithm.sends_updates and (job.aggregation.compress or is_in_rounds):
+        key = "aggregation.compress" if job.aggregation.compress else 'any personal but "fine-tune"'
+        raise JobError(f"{job.algorithm.name} trains and sends in a way of its own, so it cannot take {key}.")
+    if withholds and defaults.stops_early(job):
+        raise JobError("[stop] judges the shared model, which lacks the layers that personal keeps local. Remove one.")
+    simulated = {"clients.faulty": parts.fault, "privacy.audit": privacy.audit, "privacy.canaries": privacy.canaries}
+    for key in filter(simulated.get, simulated if job.runtime.has_sites else ()):
+        instead = " A site can run fedloom audit on the finished model." * key.startswith("privacy")
+        raise JobError(f'{key} is for a simulation. Remove it, or set runtime.name = "local".{instead}')
+
+
+def check_cohort(parts: Parts, count: int | None) -> None:
+    if count is not None and count < (fewest := parts.rule.fewest_clients()):
+        raise JobError(
+            f'aggregation.rule = "{parts.job.aggregation.rule.name}" needs {fewest} clients in a round to leave its '
+            f'share out, but there are {count}. Raise clients.per_round, change the rule\'s share, or use "median".'
+        )
 
 
 def check_enough_to_mask(job: Job, what: str, count: int | None) -> None:

@@ -13,6 +13,7 @@ from fedloom.allocator import returning_memory_after_long_work
 from fedloom.engine import stopping
 from fedloom.engine.assembly import Plan
 from fedloom.engine.class_balance import rebalanced
+from fedloom.engine.guard import Guard
 from fedloom.engine.health import Health
 from fedloom.engine.server import RoundServer
 from fedloom.engine.stopping import Best
@@ -46,6 +47,7 @@ class Progress(Record):
     seconds: float = 0.0
     attendance: Counter[int] | None = None  # between sites: the rounds in which each was summed
     used_server_labels: bool = False
+    clip: float | None = None  # under client-level DP
 
 
 class Outcome(Record):
@@ -55,6 +57,9 @@ class Outcome(Record):
     test: Scores | None
     client_scores: ClientScores
     stopped: str
+    epsilon: float | None
+    personal_scores: ClientScores
+    personal_models: dict[int, Weights]
 
 
 class Observer(Protocol):
@@ -78,7 +83,11 @@ class Rounds:
         self._origin = began - progress.seconds
         self._saved = progress
         # Sites unmask a round for one cohort only, so between them no finished round may be lost.
-        self._interval = 0.0 if plan.job.runtime.has_sites else _CHECKPOINT_SECONDS
+        # Under DP, a lost round would have to be paid for again.
+        self._interval = 0.0 if plan.job.runtime.has_sites or plan.guarantee else _CHECKPOINT_SECONDS
+        self._guard = Guard(plan.guarantee, folder.private) if plan.guarantee else None
+        if self._guard:
+            progress = progress.replace(clip=progress.clip or self._guard.first_clip)
         self._saved_at = time.perf_counter() - self._interval
         if progress.state is None:
             with blaming_user_code():
@@ -118,6 +127,7 @@ class Rounds:
             calls=server.calls,
             versions=versions,
             health=health,
+            clip=server.clip,
             used_server_labels=before.used_server_labels or accounts.used_server_labels,
         )
         if self._job.runtime.has_sites:
@@ -144,10 +154,13 @@ class Rounds:
             "seconds": round(time.perf_counter() - mark, 6),
             "bytes_up": accounts.bytes_up,
             "bytes_down": accounts.bytes_down,
-            "clients": len(accounts.used - accounts.left_out.keys()),
-            "dropped": len(server.dropped),
-            "left_out": len(accounts.left_out),
         }
+        if before.clip is None:
+            line["clients"] = len(accounts.used - accounts.left_out.keys())
+            line |= {"dropped": len(server.dropped), "left_out": len(accounts.left_out)}
+        else:
+            line["clip"] = before.clip
+        line |= {"epsilon": self._guard.budget.spent} if self._guard else {}
         line |= {"pseudo_labels": shares} if (shares := accounts.pseudo_labels()) else {}
         return line | ({"train_loss": losses[0]} if (losses := accounts.mean_losses()) else {})
 
@@ -253,12 +266,23 @@ class Rounds:
         weights, by_client = best.weights if best else self._current_weights(), test.by_client if test else {}
         if test and by_client is None:
             by_client = self._server(progress.round).scores_by_client(weights, test)
-        return Outcome(progress, weights, best, test, by_client or {}, self._reason_to_stop() or "rounds")
+        personal: tuple[ClientScores, dict[int, Weights]] = {}, {}
+        if self._plan.work.personal and not self._job.runtime.has_sites:
+            names = self._plan.dataset.division.client_names
+            with blaming_user_code():
+                personal = self._server(progress.round).personal_outcomes(weights, bool(names and self._folder.is_kept))
+        spent = self._guard.budget.spent if self._guard else None
+        return Outcome(
+            progress, weights, best, test, by_client or {}, self._reason_to_stop() or "rounds", spent, *personal
+        )
 
     def _server(self, number: int) -> RoundServer:
-        return RoundServer(self._plan, self._runtime, number, self._progress.calls, self._progress.versions or {})
+        last = self._progress
+        return RoundServer(self._plan, self._runtime, number, last.calls, last.versions or {}, self._guard, last.clip)
 
     def _reason_to_stop(self) -> str | None:
+        if self._guard and self._progress.round < self._last and self._guard.is_exhausted:
+            return "budget"
         return stopping.reason_to_stop(self._job.stop, self._progress.best, self._progress.round)
 
     def _warn(self, message: str, always: bool = False) -> None:

@@ -1,5 +1,6 @@
 """The server's view of one round: it draws the cohort, makes calls and keeps the accounts."""
 
+import dataclasses
 import math
 from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
@@ -17,11 +18,15 @@ from fedloom.algorithms.server_rows import ServerRows
 from fedloom.allocator import returning_memory_after_long_work
 from fedloom.engine.assembly import Plan
 from fedloom.engine.class_balance import estimate_ratios
+from fedloom.engine.faults import TRIGGERED
+from fedloom.engine.guard import Guard
+from fedloom.engine.private_runs import public_rows
 from fedloom.engine.server_data import UNLABELED
 from fedloom.errors import FedloomError
 from fedloom.messages import NothingToAverage, Weighted, flatten, payload_bytes
 from fedloom.runtimes.calls import WRONG_SHAPE, Call, Replies, Runtime
-from fedloom.runtimes.host import annealing
+from fedloom.runtimes.host import annealing, update_shapes
+from fedloom.runtimes.passage import Passage
 from fedloom.tasks.task import ClientScores, scores_by_client
 from fedloom.training.head import FeatureSums, feature_sums, with_fitted_head
 from fedloom.training.learner import Learner
@@ -44,6 +49,7 @@ class Accounts:
     used: set[int] = field(default_factory=set)
     left_out: dict[int, str] = field(default_factory=dict)
     used_server_labels: bool = False
+    is_secret: bool = False  # who took part
 
     def mean_losses(self) -> tuple[float, float] | None:
         loss, first = add_up([(Weighted(0.0, 0.0),) * 2, *self.losses])
@@ -57,13 +63,24 @@ class Accounts:
 
 
 class RoundServer:
-    def __init__(self, plan: Plan, runtime: Runtime, round: int, calls: int, versions: Mapping[int, int]) -> None:
-        """`calls` and `versions` are as the last round left them."""
+    def __init__(
+        self,
+        plan: Plan,
+        runtime: Runtime,
+        round: int,
+        calls: int,
+        versions: Mapping[int, int],
+        guard: Guard | None,
+        clip: float | None,
+    ) -> None:
+        """`calls`, `versions` and `clip` are as the last round left them."""
         clients, population = plan.job.clients, plan.work.population
         assert clients.count and clients.per_round
         self._plan, self._runtime, self._first_call, self._earlier_versions = plan, runtime, calls, versions
         self.round, self.calls = round, calls
-        self.client_count, self.per_round, self.row_count = clients.count, clients.per_round, plan.dataset.rows["train"]
+        self._guard, self.clip = guard, clip
+        self.client_count, self.per_round = clients.count, clients.per_round
+        self.row_count = public_rows(plan.job, plan.dataset.rows["train"])
         self.rng = seeds.stream(plan.job.seed, "server", round)
         self.unlabeled_batch_size = plan.job.server.unlabeled_batch_size or _UNLABELED_BATCH
         self.accounts = Accounts()
@@ -71,6 +88,8 @@ class RoundServer:
         self.new_versions: dict[int, int] = {}
         draw = self._draw = seeds.stream(plan.job.seed, "cohort", round)
         self.cohort = sorted(draw.choice(len(population), plan.cohort_size, replace=False).tolist())
+        if guard:
+            self.cohort = guard.cohort(self.cohort, len(population))
         dropout = clients.dropout if plan.parts.algorithm.federated else 0
         self.dropped = set(np.compress(draw.random(len(self.cohort)) < dropout, self.cohort).tolist())
 
@@ -133,12 +152,29 @@ class RoundServer:
         return ServerRows(self.learner, work.examples[name], work.recipe_at(self.round), self.rng, losses)
 
     def sum(self, step: ClientStep, message: Any = None, clients: Sequence[int] | None = None) -> Any:
+        if self._guard and self.clip is not None:
+            return self._noisy_sum(self._guard, step, message, clients, self.clip)
         rule = self._plan.parts.rule
         replies = self._call(step, message, clients, {}, summed=not rule.gathers, one_form=True)
         if not replies:
             raise NothingToAverage
         contents = [reply.content[0] for reply in replies]
         return rule.reduce(contents) if rule.gathers else contents[0]
+
+    def _noisy_sum(
+        self, guard: Guard, step: ClientStep, message: Any, clients: Sequence[int] | None, clip: float
+    ) -> Update:
+        """The accounts are then those of an expected cohort, in which nothing went wrong."""
+        if clients is not None or self.calls > self._first_call:
+            raise FedloomError("Under client-level privacy.dp, an algorithm sums once in a round, over its cohort.")
+        work, earlier = self._plan.work, dataclasses.replace(self.accounts, used=set(), left_out={})
+        shapes = update_shapes(Network(work.module))
+        replies = self._call(step, message, None, {}, summed=True, one_form=True)
+        total = replies[0].content[0] if replies else Passage().blank(shapes)
+        update, self.clip = guard.release(total, clip, self.round)
+        sizes = (payload_bytes(flatten(own)[0]) * self.per_round for own in (work.passage.blank(shapes), message))
+        self.accounts = dataclasses.replace(earlier, bytes_up=next(sizes), bytes_down=next(sizes), is_secret=True)
+        return update
 
     def gather(
         self,
@@ -161,7 +197,7 @@ class RoundServer:
         return rule.reduce(list(replies)) if rule.gathers else add_up(replies)
 
     def bounded(self, update: Update) -> Update:
-        for stage in self._plan.parts.stages:
+        for stage in self._plan.work.passage.stages:
             update = stage.prepare(update)
         return update
 
@@ -196,7 +232,17 @@ class RoundServer:
         if split not in self._plan.dataset.rows:
             raise FedloomError(f"The algorithm scores {split} rows, but there are none. Set data.{split}_fraction.")
         target, sums = self._plan.work.task.target, self._runtime.score(weights, split)
-        return Scores(target.metrics(sums), target.details(sums))
+        metrics = target.metrics(sums)
+        if split == "test" and TRIGGERED in self._plan.work.examples:
+            metrics["backdoor"] = target.metrics(self._runtime.score(weights, cast(Split, TRIGGERED)))["accuracy"]
+        return Scores(metrics, target.details(sums))
+
+    def personal_outcomes(self, weights: Weights, with_models: bool) -> tuple[ClientScores, dict[int, Weights]]:
+        """Of a simulation's listed clients. Nothing of it would travel."""
+        call = Call("personal_outcome", self.round, 0, 0, False, (weights, with_models), {}, self._earlier_versions)
+        replies = {own.clients[0]: own.content[0] for own in self._runtime.run(call, self.listed).replies}
+        scores = {client: own[client] for client, (own, _) in replies.items() if own}
+        return scores, {client: model for client, (_, model) in replies.items() if model}
 
     def scores_by_client(self, weights: Weights, overall: Scores) -> ClientScores:
         work = self._plan.work
@@ -231,6 +277,8 @@ class RoundServer:
             )
         present = [client for client in asked if client not in self.dropped]
         versions = ChainMap(self.new_versions, cast(dict[int, int], self._earlier_versions))
+        if self._guard and self.clip is None:
+            self._guard.charge()
         self.calls += 1
         call = Call(
             str(name),
@@ -242,6 +290,7 @@ class RoundServer:
             own,
             versions,
             self._ratios,
+            self.clip,
         )
         with returning_memory_after_long_work():
             answer = self._runtime.run(call, present)

@@ -35,7 +35,9 @@ from fedloom.engine import defaults
 from fedloom.engine.few_labels import NO_LABEL, check_every_class, rows_left_labelled, without_labels
 from fedloom.engine.gathering import gather, key_of
 from fedloom.engine.holding_out import hold_out, people_of
+from fedloom.engine.own_rows import deal_like
 from fedloom.engine.parts import Given, Parts, described
+from fedloom.engine.public_rows import public_classes, public_table, without_scores_at_clients
 from fedloom.engine.server_data import UNLABELED, fitted_to
 from fedloom.engine.topics import topics_of
 from fedloom.job.schema import Clients, Data, Job
@@ -87,14 +89,16 @@ def divide(
         on_read(key_of(name), source)
     assert data.label and data.input
     as_given = parts.model is not None and given.train is not None and _is_plain_array(tables["train"], data.input)
+    partition = parts.partition or _default_partition(job.clients, sources["train"])
+    if job.privacy.hides_clients and not isinstance(partition, Dealt):
+        data = without_scores_at_clients(data, tables.keys())
     data = defaults.held_out(job, data.filled(scale=not as_given), tables.keys())
 
     keeps = parts.algorithm.keeps_unlabeled or (keeps_hidden and job.clients.kept_labels is not None)
     tables = set_unlabelled_aside(data, fitted_to(data, tables, job.server), options, keeps)
-    classes = _classes(data, tables, as_given, parts.algorithm.takes_unlabeled) if data.has_classes else None
+    classes = _classes(parts, data, tables, as_given) if data.has_classes else None
     if keeps and classes and (classes.encode(tables["train"]) < 0).all():
         data = _without_held_out_shares(data, tables)
-    partition = parts.partition or _default_partition(job.clients, sources["train"])
     owner_column = client_column or (HOLDER if isinstance(partition, ByFile | Stored) else None)
     _warn_of_shared_groups(data, tables)
     tables |= hold_out(data, tables["train"], classes, owner_column, job.server)
@@ -103,7 +107,8 @@ def divide(
     strata_names: list[str] | None
     if classes:
         strata, strata_names = classes.encode(train), classes.names
-        classes = classes.grouped(np.bincount(strata[strata >= 0], minlength=classes.outputs), data.shots)
+        sizes = np.bincount(strata[strata >= 0], minlength=classes.outputs)
+        classes = classes if job.privacy.dp else classes.grouped(sizes, data.shots)
     else:
         strata, strata_names = stand_in_classes(train, data, by_file=not owner_column and sources["train"].are_clients)
     if classes and not isinstance(partition, Stored):
@@ -149,6 +154,8 @@ def divide(
     )
     if test_owners is not None and test_owners.max() < 0:
         test_owners = None
+    if job.clients.own_test_rows and test_owners is None and "test" in tables:
+        test_owners = _dealt_test_rows(data, partition, classes, tables, population)
     if strata_names and strata.min() < 0:
         strata, strata_names = strata % (len(strata_names) + 1), [*strata_names, "no label"]
     division = Division(data, clients, classes, population, strata, names, test_owners, unlabeled_owners, strata_names)
@@ -159,6 +166,18 @@ def divide(
         labels = np.concatenate([classes.encode(tables[name]) for name in sources_of_labels if name in tables])
         check_every_class(classes.names, np.isin(np.arange(classes.outputs), labels))
     return division, tables
+
+
+def _dealt_test_rows(
+    data: Data, partition: Partition, classes: Classes | None, tables: dict[str, Table], population: Population
+) -> Array:
+    if isinstance(partition, Cluster) or (classes is None and isinstance(partition, _BY_CLASS)):
+        raise JobError(
+            "clients.own_test_rows deals the test rows by class, but these clients differ in another way. Write them "
+            "to files with fedloom partition, and leave data.test out, so that each holds out rows of its own."
+        )
+    labels = [classes.encode(tables[own]) if classes else np.zeros(len(tables[own])) for own in ("test", "train")]
+    return deal_like(labels[0], labels[1], population.owners(), _stream(data, "test owners"))
 
 
 def _stream(data: Data, purpose: str) -> np.random.Generator:
@@ -206,10 +225,15 @@ def set_unlabelled_aside(
     return result
 
 
-def _classes(data: Data, tables: dict[str, Table], by_value: bool, has_few_labels: bool) -> Classes:
+def _classes(parts: Parts, data: Data, tables: dict[str, Table], by_value: bool) -> Classes:
     """With `by_value`, labels that are small whole numbers keep their value as their output's index."""
     assert data.label
-    table = tables["train"]
+    table, has_few_labels = tables["train"], parts.algorithm.takes_unlabeled
+    if parts.job.privacy.dp:
+        public = public_table(data, parts.job.server, tables)
+        if data.classes or public is None:
+            return public_classes(data, data.label, None)
+        table = public
     text, names = table.text(data.label), declared_classes(data)
     counts = Counter(text.counts())
     if "server" in tables and (has_few_labels or not counts):

@@ -17,7 +17,7 @@ from fedloom.job.settings import JobError, Part, Settings, validate
 DATA_KEYS = ("data.train", "data.test", "data.validation", "server.labeled", "server.unlabeled")
 CODE_KEYS = ("model.name", "algorithm.name", "train.loss", "train.step", "data.preprocess", "data.own_task")
 FILE_KEYS = ("data.image_folder", "model.vectors", "clients.partition.file")
-_PARTS = ("model", "algorithm", "clients.partition", "aggregation.rule")
+_PARTS = ("model", "algorithm", "clients.partition", "clients.faulty", "aggregation.rule", "personal")
 
 S = TypeVar("S", bound=Settings)
 

@@ -37,6 +37,12 @@ def _rising(bounds: list[int]) -> list[int]:
     return bounds
 
 
+def _apart(bounds: list[float]) -> list[float]:
+    if bounds[0] >= bounds[1]:
+        raise ValueError("give a lower bound and then a higher one, as in [0, 100].")
+    return bounds
+
+
 def _count_or_all(value: Any) -> Any:
     if value != "all" and not (type(value) is int and value >= 0):
         raise ValueError('give a whole number from 0 on, or "all".')
@@ -73,6 +79,8 @@ class Data(Reading):
     categorical: Names | None = None
     classes: list[str | int] | None = None
     scale: bool | None = None
+    ranges: dict[str, Annotated[list[float], Field(min_length=2, max_length=2), AfterValidator(_apart)]] | None = None
+    categories: dict[str, Annotated[Names, Field(min_length=1)]] | None = None
     image_size: Annotated[list[Count], Field(min_length=2, max_length=2)] | None = None
     max_length: Annotated[int, Field(ge=8)] | None = None
     max_target_length: Annotated[int, Field(ge=2)] | None = None
@@ -125,6 +133,8 @@ class Clients(Settings):
     dropout: Share = 0.0
     partition: Part | None = None
     labels_per_class: Annotated[int | Literal["all"], BeforeValidator(_count_or_all)] | None = None
+    own_test_rows: bool | None = None
+    faulty: Part | None = None
 
     @property
     def kept_labels(self) -> int | None:
@@ -175,9 +185,22 @@ class Train(Settings):
         return self
 
 
+class Compress(Settings):
+    bits: Literal[4, 8] | None = None
+    top: Annotated[float, Field(gt=0, le=1)] | None = None
+    feedback: bool = True
+
+    @model_validator(mode="after")
+    def _does_something(self) -> Self:
+        if not (self.bits or self.top):
+            raise ValueError("set bits, top or both, as in { top = 0.1, bits = 4 }.")
+        return self
+
+
 class Aggregation(Settings):
     rule: Part = Part(name="mean")
     clip: Positive | None = None
+    compress: Compress | None = None
 
 
 class Stop(Settings):
@@ -214,8 +237,31 @@ class Deploy(Settings):
     silence: Annotated[float, Field(ge=1, le=86400)] | None = None
 
 
+class Dp(Settings):
+    epsilon: Annotated[float, Field(gt=0, le=1000)]
+    delta: Annotated[float, Field(gt=0, lt=1)]
+    level: Literal["client", "record"] | None = None
+    rounds: Count | None = None
+    clip: Positive | None = None
+    rate: Annotated[float, Field(gt=0, le=1)] | None = None
+
+
+class Canaries(Settings):
+    count: Annotated[int, Field(ge=1, le=1000)] = 10
+    length: Annotated[int, Field(ge=2)] = 5
+    clients: Count = 1
+    repeats: Annotated[int, Field(ge=1, le=10_000)] = 10
+
+
 class Privacy(Settings):
     secure_aggregation: bool | None = None
+    dp: Dp | None = None
+    audit: bool | None = None
+    canaries: Canaries | None = None
+
+    @property
+    def hides_clients(self) -> bool:
+        return self.dp is not None and self.dp.level != "record"
 
 
 class Job(Settings):
@@ -230,6 +276,7 @@ class Job(Settings):
     model: Part | None = None
     train: Train = Train()
     algorithm: Part | None = None
+    personal: Part | None = None
     aggregation: Aggregation = Aggregation()
     stop: Stop = Stop()
     runtime: Runtime = Runtime()

@@ -50,8 +50,8 @@ def run_page(job: Mapping[str, Any], summary: Mapping[str, Any], history: Lines,
         confusion=details.get("confusion") if len(details.get("classes", ())) <= _MOST_CONFUSION else None,
         models=details.get("models"),
         clients=[entry for entry in details.get("clients", []) if entry["own_rows"]],
-        dropped=sum(line["dropped"] for line in history),
-        round_seconds=float(np.median([line["seconds"] for line in history])),
+        dropped=sum(line.get("dropped", 0) for line in history),
+        round_seconds=float(np.median([line["seconds"] for line in history] or [0])),
     )
 
 
@@ -161,7 +161,7 @@ def _curves(history: Lines, summary: Mapping[str, Any], metric: str) -> dict[str
         scores["teacher, on test"] = teacher
     if trained := [line for line in history if "train_loss" in line]:
         losses["training"] = [line["round"] for line in trained], [line["train_loss"] for line in trained]
-    groups = {name: own["test"] for name in _SHOTS if "test" in (own := series(name))}
+    groups = {name: found["test"] for name in _SHOTS if "test" in (found := series(name))}
     panels = {metric: scores, "loss": losses, "test accuracy by training rows": groups}
     panels["pseudo-labels"] = {
         label: tuple(zip(*points, strict=True))  # type: ignore[misc]
@@ -172,6 +172,11 @@ def _curves(history: Lines, summary: Mapping[str, Any], metric: str) -> dict[str
             ]
         )
     }
+    spent = [(line["round"], line["epsilon"]) for line in history if "epsilon" in line]
+    panels["epsilon"] = {"spent": tuple(zip(*spent, strict=True))} if spent else {}  # type: ignore[dict-item]
+    panels["backdoor"] = (
+        {"triggered test rows that get its class": own} if (own := series("backdoor").get("test")) else {}
+    )
     return {name: charts.lines(s, "round", name, summary.get("best_round")) for name, s in panels.items() if s}
 
 

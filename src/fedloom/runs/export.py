@@ -49,7 +49,7 @@ def predictor(network: nn.Module, task: Task, reading: Reading, id_column: str |
 
 def export_model(folder: Path, module: nn.Module, task: Task, model: Part, data: Data) -> None:
     with writing(folder):
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
     name = hub.without_folder(model.name)
     if isinstance(module, Adapter):
         _save_pretrained(folder, module)

@@ -2,12 +2,11 @@
 
 import contextlib
 import hashlib
-import os
 from pathlib import Path
 
 from fedloom import plugins
 from fedloom.errors import FedloomError
-from fedloom.storage import write_atomically
+from fedloom.storage import account_folder, write_atomically
 
 
 def store_code(folder: Path, name: str, reference: str) -> str:
@@ -37,5 +36,4 @@ def stored_code(folder: Path, name: str, reference: str, is_trusted: bool) -> st
 
 def _trust_mark(source: bytes) -> Path:
     """Outside the model's folder, so that whoever sends a folder cannot vouch for it."""
-    state = Path(os.environ.get("XDG_STATE_HOME") or Path("~/.local/state").expanduser())
-    return state / "fedloom" / "trusted" / hashlib.sha256(source).hexdigest()
+    return account_folder() / "trusted" / hashlib.sha256(source).hexdigest()

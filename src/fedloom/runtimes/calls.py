@@ -26,6 +26,7 @@ class Call(Record):
     own_messages: dict[int, Any]  # these clients get their own instead
     state_versions: Mapping[int, int]  # the committed version, for clients that have a state
     ratios: Tensor | None = None  # for the ratio loss
+    clip: float | None = None  # under client-level DP
 
     def for_clients(self, clients: list[int]) -> "Call":
         own, versions = self.own_messages, self.state_versions

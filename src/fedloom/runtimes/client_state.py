@@ -94,6 +94,11 @@ class ClientStates:
                 if int(path.suffix[1:]) < oldest:
                     path.unlink()
 
+    def newest(self) -> tuple[int, int]:
+        """A site's client and version, or zeros."""
+        found = ((int(path.stem), int(path.suffix[1:])) for path in self.folder.iterdir())
+        return max(found, key=lambda entry: entry[1], default=(0, 0))
+
     def _drop(self, entries: set[tuple[int, int]], versions: Mapping[int, int]) -> set[tuple[int, int]]:
         outdated = {(client, version) for client, version in entries if versions.get(client) != version}
         for entry in outdated:

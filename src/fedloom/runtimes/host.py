@@ -2,8 +2,8 @@
 
 import dataclasses
 import inspect
-from collections.abc import Coroutine, Sequence
-from dataclasses import dataclass
+from collections.abc import Coroutine, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -11,10 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedloom.aggregation.stages import Stage
 from fedloom.aggregation.total import Subtotal, Total, form_of, is_finite, shape_of
 from fedloom.algorithms.base import Algorithm
-from fedloom.algorithms.client import Client, Setting, Training
+from fedloom.algorithms.client import Client, Pending, Personalising, Setting
 from fedloom.data.partitions import Population
 from fedloom.data.table import Array
 from fedloom.errors import FedloomError, blaming_user_code
@@ -22,6 +21,7 @@ from fedloom.job.schema import Stream
 from fedloom.messages import LazyVector, Record, Weighted, flatten, formed, map_parts, payload_bytes
 from fedloom.runtimes.calls import NOT_FINITE, WRONG_SHAPE, Answer, Call, Replies
 from fedloom.runtimes.client_state import States
+from fedloom.runtimes.passage import Passage
 from fedloom.sparse import Sparse, SparseUpdate
 from fedloom.tasks.examples import Examples
 from fedloom.tasks.targets import Sums
@@ -43,7 +43,7 @@ class Workload:
     """All that a host needs. It is placed once and never changes."""
 
     algorithm: Algorithm
-    stages: list[Stage]
+    passage: Passage
     module: nn.Module
     task: Task
     examples: dict[str, Examples]
@@ -59,6 +59,10 @@ class Workload:
     fits_head: bool = False  # before the first round
     has_gaps: bool = False  # some training rows have no label
     stream: Stream | None = None
+    personal: Personalising | None = None
+    is_private: bool = False
+    boosts: Mapping[int, float] = field(default_factory=dict)  # on the changes of simulated faulty clients
+    is_site: bool = False  # its replies stay as they are sent
 
     def on(self, device: str) -> "Workload":
         return dataclasses.replace(self, execution=dataclasses.replace(self.execution, device=torch.device(device)))
@@ -121,6 +125,8 @@ class Host:
             work.has_gaps,
             work.algorithm.takes_unlabeled,
             work.stream,
+            work.personal,
+            work.is_private,
         )
         sums: dict[Any, tuple[Total, list[int]]] = {}
         singles: list[Replies] = []
@@ -137,15 +143,20 @@ class Host:
         for numbers in request.groups:
             clients = [Client(n, work.population.rows(n), setting, partial(state_of, n)) for n in numbers]
             for client, reply in zip(clients, self._replies(call, clients), strict=True):
+                if client.number in work.boosts:
+                    reply = map_parts((Update, Sparse), partial(_boosted, work.boosts[client.number]), reply)
                 envelope = reply, *client.accounts()
                 leaves, outline = flatten(envelope)
+                fault = fault_in(envelope, leaves, self._update_shapes)
+                if not fault and work.passage.acts_on(call):
+                    leaves, outline = flatten(envelope := (work.passage.sent(reply, call, client), *envelope[1:]))
                 bytes_up += payload_bytes(leaves)
-                if fault := fault_in(envelope, leaves, self._update_shapes):
+                if fault:
                     left_out[client.number] = fault
                     continue
-                for stage in work.stages:
-                    envelope = map_parts(Update, stage.prepare, envelope)
-                    leaves, outline = flatten(envelope)
+                if work.passage.compress and work.passage.acts_on(call) and not work.is_site:
+                    reply = work.passage.received(envelope[0], call, self.learner.network.size)
+                    leaves, outline = flatten(envelope := (reply, *envelope[1:]))
                 form = form_of(leaves, outline)
                 if call.summed:
                     total, members = sums.get(form) or sums.setdefault(form, (Total(), []))
@@ -156,9 +167,9 @@ class Host:
                     singles.append(Replies(repr(form), [client.number], content))
                 if client.state_changed:
                     if carried is None:
-                        work.states.write(client.number, call.number, client.state)
+                        work.states.write(client.number, call.number, client.kept)
                     else:
-                        written[client.number] = map_parts((LazyVector, Tensor), _detached, client.state)
+                        written[client.number] = map_parts((LazyVector, Tensor), _detached, client.kept)
                     wrote_state.append(client.number)
             del reply, envelope, leaves  # or the last change would stay while the next group trains
             for total, _ in sums.values():
@@ -199,7 +210,7 @@ class Host:
                     client.first_loss = Weighted.of(trained.first_loss, trained.rows)
                 self.learner.draw_from(client.rng)
                 advance(client, coroutine, trained)
-        if any(isinstance(reply, Training | Trained) for reply in replies.values()):
+        if any(isinstance(reply, Pending | Trained) for reply in replies.values()):
             raise FedloomError("A client step should `await client.train(...)`, then return `trained.update()`.")
         return [replies[client] for client in clients]
 
@@ -233,6 +244,12 @@ def _fits(part: Update | SparseUpdate | Sparse, wanted_shapes: tuple[Any, Any]) 
     if isinstance(part, SparseUpdate):
         return _fits(part.change, wanted_shapes) and shape_of(part.statistics) == wanted_shapes[1]
     return part.fits(*wanted_shapes[0])
+
+
+def _boosted(factor: float, part: Update | Sparse) -> Update | Sparse:
+    if isinstance(part, Sparse):
+        return part.replace(values=part.values * factor)
+    return part.replace(change=part.change.replace(total=part.change.total * factor))
 
 
 def _detached(value: LazyVector | Tensor) -> Tensor:

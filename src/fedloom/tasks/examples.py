@@ -37,6 +37,10 @@ class Ragged(Record):
     def __getitem__(self, index: int) -> Array:
         return self.values[self.starts[index] : self.starts[index + 1]]
 
+    def then(self, more: "Ragged") -> "Ragged":
+        starts = np.concatenate([self.starts, self.starts[-1] + more.starts[1:]])
+        return Ragged(np.concatenate([self.values, more.values]), starts)
+
     def lengths(self, chosen: Array) -> Array:
         return self.starts[chosen + 1] - self.starts[chosen]
 

@@ -44,7 +44,7 @@ class ImageFeatures:
         (field,) = survey.layout.inputs
         mean, std = np.zeros(field.shape[0]), np.full(field.shape[0], 1.0 if field.kind == "floats" else 255.0)
         if scale and not (as_fractions and field.kind == "bytes"):
-            mean, std = statistics.pixel_scaling(survey)
+            mean, std = (np.broadcast_to(own, mean.shape) for own in statistics.pixel_scaling(survey))
             if as_fractions:  # as bright and as varied as photographs are
                 mean, std = mean - 2 * std, std / 0.225
         return cls(

@@ -17,6 +17,7 @@ from fedloom.errors import FedloomError
 from fedloom.job.schema import TEXT_TASKS, Data
 from fedloom.job.settings import JobError, Part
 from fedloom.models import hub
+from fedloom.tasks.declared import as_declared, with_range
 from fedloom.tasks.features import Features, ImageFeatures, RawFeatures, TableFeatures
 from fedloom.tasks.holder import COMMON
 from fedloom.tasks.layout import Layout
@@ -34,6 +35,8 @@ _KEYS_OF_SOME_TASKS = {
     "max_target_length": ("seq2seq", "question-answering"),
     "prefix": ("seq2seq",),
     "beams": ("seq2seq",),
+    "ranges": ("image-classification", "tabular-classification", "tabular-regression"),
+    "categories": ("tabular-classification", "tabular-regression"),
     "own_task": ("text-classification", "image-classification", "tabular-classification", "tabular-regression"),
 }
 
@@ -52,12 +55,13 @@ def learn_task(survey: Survey, data: Data, classes: Classes | None, model: Part,
         features = ImageFeatures.learn(survey, scale, as_fractions=hub.is_pretrained(model.name))
     else:
         features = TableFeatures.learn(survey, Options(data).category_gaps, scale)
+    if isinstance(features := as_declared(features, layout, data), TableFeatures):
         used = {category.name for category in features.categories}
         if unused := [field.name for field in layout.of_kind("category") if field.name not in used]:
             log.warning(f"Not used, since no value occurs {COMMON} times in the training rows: {', '.join(unused)}.")
         if features.shape == [0]:
             raise FedloomError(f"{source} has no column of numbers, dates or categories to learn from.")
-    return Task(layout.task, features, target or Values.learn(survey, scale))
+    return Task(layout.task, features, target or with_range(Values.learn(survey, scale), layout.label.name, data))
 
 
 def restore_task(config: Mapping[str, Any], model: Part | None, own_task: str | None) -> Task:

@@ -79,13 +79,16 @@ class Predictor(nn.Module):
     @torch.no_grad()
     def evaluate(self, rows: Any) -> dict[str, Any]:
         """Scores on labelled rows: `rows`, `test` and `details`, as in a run's summary."""
+        target, table = self.task.target, self.labelled(rows)
+        sums = target.sums(*self.scored(table))
+        return {"rows": len(table), "test": target.metrics(sums), "details": target.details(sums)}
+
+    def labelled(self, rows: Any) -> Table:
         target = self.task.target
         table = self.read_files(rows) if is_path(rows) else load_objects("the rows", rows, self._options).table
         if LABEL in table.columns or (not table.find(target.column) and "y" in table.columns and not is_path(rows)):
             table = table.replacing(target.column, table.columns[LABEL if LABEL in table.columns else "y"])
-        table, _ = split_by_label(table, self._data, self._options)
-        sums = target.sums(*self.scored(table))
-        return {"rows": len(table), "test": target.metrics(sums), "details": target.details(sums)}
+        return split_by_label(table, self._data, self._options)[0]
 
     def scored(self, table: Table) -> Batch:
         targets = torch.from_numpy(self.task.target.encode(table))

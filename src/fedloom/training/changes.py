@@ -8,6 +8,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from fedloom.weights import squared_norms
+
 
 class Block(Protocol):
     """Every member's change to one stretch of the flat parameters."""
@@ -36,7 +38,7 @@ class DenseBlock:
         return chosen[0] * scales[0] if len(scales) == 1 else scales @ chosen
 
     def squared_norms(self) -> Tensor:
-        return torch.linalg.vector_norm(self.changes.reshape(len(self.changes), -1), dim=1, dtype=torch.float64) ** 2
+        return squared_norms(self.changes.reshape(len(self.changes), -1).float())
 
     def magnitudes(self) -> Tensor:
         return self.changes.reshape(len(self.changes), -1).sum(1)

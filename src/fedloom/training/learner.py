@@ -6,6 +6,7 @@ import math
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,8 @@ from fedloom.allocator import returning_memory_after_long_work
 from fedloom.data.table import Array
 from fedloom.messages import LazyVector
 from fedloom.models.transformer import SECOND_TEXT
-from fedloom.tasks.examples import Batch, Examples, laid_out
+from fedloom.privacy import chance
+from fedloom.tasks.examples import Batch, Examples, Ragged, laid_out
 from fedloom.tasks.targets import Sums
 from fedloom.tasks.task import Task
 from fedloom.training.changes import Changes, DenseBlock
@@ -56,6 +58,7 @@ class Learner:
         self.network = Network(module.to(self.device))
         self._has_batch_norm = any(isinstance(layer, _BatchNorm) for layer in module.modules())
         self._word_table = word_table_name(module)
+        self._row_gradients: Any = None
 
     def train(self, lesson: Lesson) -> Trained:
         network, batches = self.network, self.schedule(lesson)
@@ -71,12 +74,15 @@ class Learner:
         network, recipe = self.network, lesson.recipe
         module = self.model(lesson.weights)
         losses = []
+        gradients: Sequence[Tensor | None]
         with self._trainable(lesson, batches) as named:
             tensors, gains = list(named.values()), self.gains(recipe.rule, named)
             shifts = None if lesson.shift is None else list(map(network.split(lesson.shift).__getitem__, named))
             optimizer = Optimizer(recipe.rule, tensors, shifts, stacked=False, gains=gains, memory=lesson.memory)
             for step, rows in enumerate(batches if tensors else batches[:1]):
-                if recipe.objective:
+                if recipe.private and tensors:
+                    loss, gradients = torch.zeros(()), self._private_gradients(lesson, tensors)
+                elif recipe.objective:
                     self.draw_from(lesson.rng)
                     loss, gradients = with_gradients(recipe.objective(module, step), tensors)
                 else:
@@ -107,6 +113,21 @@ class Learner:
             tensor.grad = None
         return torch.stack(losses).sum(), gradients
 
+    def _private_gradients(self, lesson: Lesson, tensors: list[Tensor]) -> list[Tensor]:
+        from fedloom.training.private_steps import RowGradients, with_noise  # Opacus is an extra
+
+        recipe, examples, private = lesson.recipe, lesson.examples, lesson.recipe.private
+        assert private
+        self._row_gradients = self._row_gradients or RowGradients(self.network.module)
+
+        def loss(module: nn.Module, rows: Array) -> Tensor:
+            return training_loss(self.task, recipe, module, *self.begin_step(lesson, examples.pieces(rows)))
+
+        rows = lesson.rows[chance.sample(len(lesson.rows), private.rate)]
+        is_rowwise = not (recipe.step or recipe.loss or isinstance(examples.inputs, Ragged))
+        totals = self._row_gradients.clipped_sum(loss, rows, tensors, private.clip, is_rowwise)
+        return with_noise(totals, private.noise * private.clip, private.rate * len(lesson.rows))
+
     def gains(self, rule: StepRule, names: Iterable[str]) -> list[float]:
         """What the rate is multiplied by for each of these parameters."""
         return [rule.embedding_gain if name == self._word_table else 1 for name in names]
@@ -121,8 +142,8 @@ class Learner:
         if lesson.batches is not None:
             return lesson.batches
         examples, recipe = lesson.examples, lesson.recipe
-        if recipe.objective:
-            return [lesson.rows] * (recipe.steps or 1)
+        if recipe.private or recipe.objective:  # these choose their own rows
+            return [lesson.rows] * (recipe.private.steps if recipe.private else recipe.steps or 1)
         batches = recipe.batches(
             pieces := examples.pieces(lesson.rows), lesson.rng, no_single_rows=self._has_batch_norm
         )
@@ -199,9 +220,8 @@ class Learner:
     def _can_narrow(self, lesson: Lesson) -> bool:
         """Nothing moves, or looks up, the words that the lesson's texts lack."""
         recipe = lesson.recipe
-        return (
-            not (recipe.rule.weight_decay or recipe.step or recipe.objective or lesson.memory) and lesson.shift is None
-        )
+        reach_all = recipe.rule.weight_decay, recipe.step, recipe.objective, recipe.private, lesson.memory
+        return not any(reach_all) and lesson.shift is None
 
     @contextlib.contextmanager
     def _trainable(self, lesson: Lesson, batches: list[Array]) -> Iterator[dict[str, Tensor]]:
@@ -271,7 +291,7 @@ def summarise(
         lesson.weights,
         change,
         statistics,
-        len(lesson.examples.pieces(lesson.rows)),
+        len(lesson.rows if lesson.recipe.private else lesson.examples.pieces(lesson.rows)),
         len(batches),
         lesson.recipe.rule,
         mean,

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
@@ -21,6 +21,15 @@ from fedloom.weights import Update, Weights
 Loss = Callable[[Tensor, Tensor], Tensor]  # (outputs, targets) to the batch's mean loss
 Step = Callable[[nn.Module, Tensor, Tensor], Tensor]  # (model, inputs, targets) to the batch's mean loss
 Objective = Callable[[nn.Module, int], Tensor]  # (model, the step's number) to a loss on rows of its own choice
+
+
+class PrivateSteps(NamedTuple):
+    """Each of `steps` draws every row with the chance `rate`, clips each row's gradient, and adds noise to the sum."""
+
+    steps: int
+    rate: float
+    noise: float  # as a multiple of the clip
+    clip: float
 
 
 @dataclass(frozen=True)
@@ -39,10 +48,12 @@ class Recipe:
     held: tuple[str, ...] = ()  # parameters that do not train
     cosine: bool = False  # the rate falls to zero along a cosine
     objective: Objective | None = None  # of each of `steps`, in place of all batches and losses
+    private: PrivateSteps | None = None
 
     @property
     def can_share_steps(self) -> bool:
-        return self.warmup is None and not (self.step or self.objective or self.held or self.cosine or self.rule.turn)
+        unusual = self.step, self.objective, self.held, self.cosine, self.rule.turn, self.private
+        return self.warmup is None and not any(unusual)
 
     def batches(self, rows: Array, rng: np.random.Generator, no_single_rows: bool) -> list[Array]:
         """The rows of each step. Every pass is shuffled anew and ends with its remainder."""

@@ -1,6 +1,7 @@
 """A party's columns as numbers. Nothing about them leaves the party, so it may use medians and quantiles."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from fedloom.data.reading import Options
 from fedloom.data.roles import loosely
 from fedloom.data.table import Array, Table, natural_order
-from fedloom.errors import FedloomError
+from fedloom.errors import FedloomError, listed
 from fedloom.job.schema import Data
 from fedloom.tasks.features import CategoryColumn, NumberColumn
 from fedloom.tasks.holder import COMMON, categories
@@ -19,6 +20,9 @@ log = logging.getLogger("fedloom")
 MOST_INPUTS = 10_000
 _FARTHEST = 50.0  # spreads from the median; what lies beyond counts as lying there
 _MOST_NAMES = 200
+_SAMPLE_ROWS = 1000
+_LEAST_SPREAD = 1e-3  # of a direction, against the widest
+_FAR, _FEW = 10.0, 0.2
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,8 @@ class Columns:
     def encode(self, table: Table) -> Array:
         """Rows x inputs, with NaN for gaps."""
         encoded, start = np.empty((self.width, len(table)), np.float32), 0
+        if not len(table):
+            return encoded.T
         for number in self.numbers:
             with np.errstate(over="ignore"):
                 values, gaps = number.encode(table)
@@ -65,6 +71,35 @@ class Columns:
             places, count = categories(table, category.name).positions_in(category.names), len(category.names)
             encoded[start : (start := start + count)] = np.arange(count)[:, None] == places
         return encoded.T
+
+    def sources(self, encoded: Array) -> int:
+        """How many things these rows tell: no more than their varied columns, nor than their directions."""
+        sample = encoded[:: max(1, len(encoded) // _SAMPLE_ROWS)]
+        values = np.nan_to_num(sample.astype(np.float64))
+        is_varied = np.ptp(values, axis=0) > 0
+        varied = sum(is_varied[place].any() for _, place in self._places())
+        if varied < 2:
+            return varied
+        spectrum = np.linalg.svd(values[:, is_varied] - values[:, is_varied].mean(0), compute_uv=False)
+        return min(varied, int((spectrum > _LEAST_SPREAD * spectrum[0]).sum()))
+
+    def surprises(self, encoded: Array) -> Iterator[str]:
+        """Signs that most of these rows are written in another way than the training rows."""
+        for own, place in self._places() if len(encoded) else ():
+            values = encoded[:, place]
+            if isinstance(own, CategoryColumn):
+                if len(values) >= COMMON and values.any(1).mean() < _FEW:
+                    yield f"few values of {own.name!r} are among those that the model knows: {listed(own.names, 5)}"
+            elif np.isnan(values).all() and len(values) >= COMMON:
+                yield f"column {own.name!r} is empty"
+            elif 2 * (abs(values) > _FAR).any(1).sum() > (~np.isnan(values)).any(1).sum():
+                yield f"most values of {own.name!r} are far outside the training values. Check their unit"
+
+    def _places(self) -> Iterator[tuple[NumberColumn | CategoryColumn, slice]]:
+        start = 0
+        for own in (*self.numbers, *self.categories):
+            assert isinstance(own, NumberColumn | CategoryColumn)
+            yield own, slice(start, start := start + len(own.mean if isinstance(own, NumberColumn) else own.names))
 
 
 def _category(table: Table, name: str, gaps: set[str]) -> CategoryColumn:

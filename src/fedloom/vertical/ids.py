@@ -21,7 +21,8 @@ _TRAITS = {
     "exponent": r"^\d[.,]\d*[Ee]\+?\d+$",
     "other signs": r"[^0-9\n]",
 }
-_ROUNDED = re.compile(rf"{_TRAITS['exponent']}|^\d{{15}}0+$")
+_SHORTENED = re.compile(r"^\d([.,]\d+)?[Ee]\+[1-9]\d$")
+_ROUNDED = re.compile(r"^\d{15}0+$")
 _AS_TEXT = "Export the ids again, as text."
 
 
@@ -52,6 +53,13 @@ def read_ids(table: Table, column: str) -> list[str]:
             int(is_empty.argmax()),
             f"the id in {column!r} is empty. In all, {is_empty.sum():,} of {len(table):,} rows have none; a total, a "
             "note or a failed lookup leaves such rows. Fill them in, or remove them.",
+        )
+    if any(_SHORTENED.search(name) for name in text.names):
+        is_shortened = np.array([bool(_SHORTENED.search(name)) for name in text.names])[text.codes]
+        raise table.error_at(
+            int(is_shortened.argmax()),
+            f"the id in {column!r} has lost digits, as a long number does in a spreadsheet. "
+            f"In all, {is_shortened.sum():,} rows have such an id. {_AS_TEXT}",
         )
     is_repeat = np.ones(len(table), bool)
     is_repeat[np.unique(text.codes, return_index=True)[1]] = False

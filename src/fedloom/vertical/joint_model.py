@@ -71,8 +71,11 @@ class JointModel:
             return dict(rows)
         files = rows if isinstance(rows, Sequence) and not isinstance(rows, str) else [rows]
         pairs = [os.fspath(own).partition("=") if isinstance(own, str | os.PathLike) else ("", "", "") for own in files]
-        if all(name in self.parties and path for name, _, path in pairs):
-            return {name: [path for own, _, path in pairs if own == name] for name, _, _ in pairs}
+        named = [(name, path) for name, _, path in pairs if path and not Path(f"{name}={path}").exists()]
+        if named and len(named) == len(pairs):
+            if len(dict(named)) < len(named):
+                raise FedloomError("A party is named twice. For several files, name their folder or a pattern.")
+            return self.by_party(dict(named))
         if len(self.parts) == 1 or (self.student and len(files) == 1):
             return {self.student if self.student in self.parts else next(iter(self.parts)): rows}
         if len(files) != len(self.parties):

@@ -36,7 +36,8 @@ class Linear(Method):
         return calibrated(model, scores) if post.leads else scores
 
     def facts(self, state: Tensors) -> dict[str, int]:
-        return {"directions": state["axes"].shape[1], "compressed": int(state["compressed"][0])}
+        inputs, directions = state["axes"].shape  # with the flags of gaps
+        return {"inputs": inputs, "directions": directions, "compressed": int(state["compressed"][0])}
 
 
 def calibrated(model: Tensors, scores: Array) -> Array:

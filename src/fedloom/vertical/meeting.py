@@ -1,5 +1,6 @@
 """The parties meet again, each with its part of a finished model and its new rows."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,6 +15,8 @@ from fedloom.vertical.linear import calibrated
 from fedloom.vertical.part import ModelPart
 from fedloom.vertical.post import JointError, Post
 from fedloom.vertical.scoring import scores, spread_out
+
+log = logging.getLogger("fedloom")
 
 Purpose = Literal["predict", "evaluate"]
 
@@ -36,12 +39,16 @@ class Query:
 
     @classmethod
     def read(cls, part: ModelPart, purpose: Purpose, source: Any, changes: dict[str, Any]) -> "Query":
-        holding, target = Holding.read(f"{part.party}'s rows", source, part.data(changes)), part.target
-        leads = part.party == part.parties[0]
+        leads, target = part.party == part.parties[0], part.target
+        is_alone = purpose == "predict" and not leads and target is not None
+        holding = Holding.read(f"{part.party}'s rows", source, part.data(changes), needs_ids=not is_alone)
         if purpose == "evaluate" and target and (leads or holding.table.find(target.column)):
             holding = holding.labelled(keeps_all=False)
             target.encode(holding.table)
-        return cls(part, purpose, holding, part.columns.encode(holding.table))
+        inputs = part.columns.encode(holding.table)
+        for surprise in part.columns.surprises(inputs):
+            log.warning(f"{holding.table.name}: {surprise}.")
+        return cls(part, purpose, holding, inputs)
 
     @property
     def can_answer_alone(self) -> bool:
@@ -85,8 +92,8 @@ class Query:
         if self.purpose == "evaluate":
             evaluation = {"rows": len(rows)} | scores(target, outputs, holding.table.take(rows))
             return Answer(len(rows), evaluation=evaluation)
-        ids = {str(holding.data.id): np.array(holding.ids, object)}
-        return Answer(len(rows), ids | spread_out(target, outputs, rows, len(holding.ids)) | notes)
+        ids = {str(holding.data.id): np.array(holding.ids, object)} if holding.ids else {}
+        return Answer(len(rows), ids | spread_out(target, outputs, rows, len(holding.table)) | notes)
 
 
 def who_learns_what(part: ModelPart) -> str:

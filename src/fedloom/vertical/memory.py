@@ -23,6 +23,7 @@ class PartyMemory(Record):
     train: np.ndarray  # the shared rows, in the common order
     test: np.ndarray
     states: dict[int, Tensors]  # of the last two rounds
+    warnings: list[str]
     last_round: int | None = None  # once the method has nothing left to do
     history: tuple[dict[str, Any], ...] = ()  # at the leader
 

@@ -69,10 +69,10 @@ class ModelPart:
 
 
 def load_parts(model: Path) -> dict[str, ModelPart]:
-    """Those that the folder has."""
+    """Those that the folder has, or the one that it is."""
     parts = {}
     try:
-        for file in sorted(model.glob(f"*/{PARTY_FILE}")):
+        for file in sorted([*model.glob(PARTY_FILE), *model.glob(f"*/{PARTY_FILE}")]):
             if (config := json.loads(file.read_bytes()))["format"] > FORMAT:
                 raise FedloomError(f"{model} has format {config['format']}, newer than this fedloom reads. Upgrade it.")
             part = TypeAdapter(ModelPart).validate_python(config)

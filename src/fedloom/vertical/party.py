@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import logging
 import time
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -13,13 +14,13 @@ import numpy as np
 from fedloom import seeds
 from fedloom.data.table import Array, Table
 from fedloom.data.writing import write_csv
-from fedloom.errors import FedloomError
+from fedloom.errors import FedloomError, listed
 from fedloom.job.settings import JobError
 from fedloom.version import __version__
 from fedloom.vertical.alignment import align
 from fedloom.vertical.basis import Tensors
 from fedloom.vertical.columns import Columns
-from fedloom.vertical.holding import Holding, learn_target
+from fedloom.vertical.holding import Holding, learn_target, warn_of_far_labels
 from fedloom.vertical.journal import Journal
 from fedloom.vertical.letters import Closing, Ending, Legend, RoundLine, Stored
 from fedloom.vertical.memory import PartyMemory, agree_on_start
@@ -28,6 +29,8 @@ from fedloom.vertical.part import TARGET, ModelPart
 from fedloom.vertical.plan import Plan
 from fedloom.vertical.post import COORDINATOR, JointError, Post
 from fedloom.vertical.scoring import scores
+
+log = logging.getLogger("fedloom")
 
 SHARED_IDS = "shared-ids.csv"
 LEAST_ROWS = 50  # to train on
@@ -58,14 +61,17 @@ class Party:
             target = learn_target(own.data, own.table, own.table)
             for holding in filter(None, (own, other)):
                 target.encode(holding.table)
+            if not own.data.has_classes:
+                warn_of_far_labels(own.data, own.table)
         columns = Columns.learn(own.data, own.table)
-        for holding in filter(None, (own, other)):
-            columns.encode(holding.table)
-        if not (data.label or columns.width):
-            raise FedloomError(f"{own.table.name} has no column of numbers, dates or categories to learn from.")
-        if method.shows_scores and not data.label and len(columns.names) == 1 and len(plan.parties) == 2:
+        sources = columns.sources(columns.encode(own.table))
+        if other:
+            columns.encode(other.table)
+        if not (data.label or sources):
+            raise FedloomError(f"{own.table.name} has no column of numbers, dates or categories that varies.")
+        if method.shows_scores and not data.label and sources == 1 and len(plan.parties) == 2:
             raise FedloomError(
-                f"{own.table.name} has one input, {columns.names[0]!r}, so its scores would show it to "
+                f"{own.table.name} has one input, or several that say the same, so its scores would show it to "
                 f'{plan.parties[0]}. Add columns, or use algorithm.name = "secureboost".'
             )
         return cls(name, plan, own, other)
@@ -91,13 +97,14 @@ class _Run:
     def __init__(self, party: Party, post: Post, private: Path, journal: Journal | None) -> None:
         self._party, self._post, self._private, self._journal = party, post, private, journal
         self._plan, self._method, self._began = party.plan, party.plan.method, time.perf_counter()
+        self._warnings: list[str] = []
         memory = PartyMemory.read(private, identity := party.plan.identity(party.contents))
         start = agree_on_start(post, memory, party.test is not None)
         self._history, self._earlier_seconds = start.history, sum(line["seconds"] for line in start.history)
         if journal:
             journal.begin(start.history)
         if not (memory and start.is_aligned):
-            memory = PartyMemory(identity, start.run, *self._aligned_rows(start.run), {0: {}})
+            memory = PartyMemory(identity, start.run, *self._aligned_rows(start.run), {0: {}}, self._warnings)
             memory.write(private)
         self._memory = memory
 
@@ -120,6 +127,11 @@ class _Run:
         if target and len(test):
             joint = scores(target, outputs, test)
             results = joint | {"alone": scores(target, self._alone(study, inputs), test)["test"]}
+            if untested := [own["name"] for own in joint["details"].get("classes", []) if not own["rows"]]:
+                log.warning(
+                    warning := f"No test row has the class {listed(untested)}, so the scores say nothing of it."
+                )
+                results["warnings"] = [*memory.warnings, warning]
         if method.teaches:
             link: Tensors = {name: tensors[name] for name in ("slopes", "shifts") if name in tensors}
             letter = post.announce(lambda: Legend(TARGET.dump_python(target) if target else {}, link), Legend)
@@ -140,18 +152,23 @@ class _Run:
     def _aligned_rows(self, run: str) -> tuple[Array, Array]:
         party, data = self._party, self._plan.job.data
         if not self._method.trains:
-            return align(self._post, party.train.ids, run, 1).rows, np.zeros(0, np.int64)
+            return self._shared(party.train.ids, run, 1), np.zeros(0, np.int64)
         fraction = 0 if party.test else _TEST_FRACTION if data.test_fraction is None else data.test_fraction
         if (data.overlap or LEAST_ROWS) < LEAST_ROWS:
             raise JointError(f"data.overlap should be at least {LEAST_ROWS}.")
         least = data.overlap or int(np.ceil(LEAST_ROWS / (1 - fraction)))
-        rows = align(self._post, party.train.ids, run, least).rows
+        rows = self._shared(party.train.ids, run, least)
         if party.test:
-            return rows, align(self._post, party.test.ids, f"{run} test", 1).rows
+            return rows, self._shared(party.test.ids, f"{run} test", 1)
         seed = self._plan.job.seed if data.split_seed is None else data.split_seed
         order = seeds.stream(seed, "shared rows").permutation(len(rows))
         train, test = np.split(order, [data.overlap or len(rows) - int(fraction * len(rows))])
         return rows[np.sort(train)], rows[np.sort(test)]
+
+    def _shared(self, ids: list[str], run: str, least: int) -> Array:
+        alignment = align(self._post, ids, run, least)
+        self._warnings += alignment.warnings
+        return alignment.rows
 
     def _study(self, columns: Columns, own: Table, shared: Table) -> Study:
         labels, holding = None, self._party.train
@@ -212,6 +229,7 @@ class _Run:
                 "seconds": round(self._earlier_seconds + time.perf_counter() - self._began, 3),
                 "model_sha256": hashlib.sha256(" ".join(x.digest for x in closings.values()).encode()).hexdigest(),
                 "test": {},
+                "warnings": memory.warnings,
                 **results,
                 "stopped": "converged" if memory.last_round and self._method.needs_coordinator else "rounds",
                 **{key: sum(line[key] for line in self._history) for key in ("bytes_up", "bytes_down")},

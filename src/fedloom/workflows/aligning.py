@@ -15,8 +15,12 @@ def job_of(arguments: list[str]) -> str | dict[str, Any]:
     for argument in arguments:
         name, _, path = argument.partition("=")
         if not path or Path(argument).exists():
-            name, path = re.sub(r"[^\w-]+", "-", Path(argument).name.partition(".")[0]), argument
+            name, path = party_name(argument), argument
         if name in parties:
             raise FedloomError(f"Two files are named {name}. Give each as PARTY=FILE.")
         parties[name] = {"train": path}
     return {"parties": parties}
+
+
+def party_name(path: str) -> str:
+    return re.sub(r"[^\w-]+", "-", Path(path).name.partition(".")[0])

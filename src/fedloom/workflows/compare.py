@@ -20,7 +20,8 @@ from fedloom.job.settings import JobError, Part
 from fedloom.launch import launch
 from fedloom.progress import Display
 from fedloom.runs.folder import RunFolder
-from fedloom.workflows.entries import Entry, Settings, combinations, described, entries_of, folder_name, full_key
+from fedloom.storage import safe_name
+from fedloom.workflows.entries import Entry, Settings, combinations, described, entries_of, full_key
 from fedloom.workflows.result_files import RESULT_FILES, write_results
 from fedloom.workflows.results import Comparison, Row, Trial
 
@@ -104,7 +105,7 @@ class _Runner:
     def _check(self, job: Job) -> None:
         """Finds mistakes in any entry before the first one trains."""
         taken: set[str] = set()
-        wants_validation = False
+        wants_validation = wants_own_rows = False
         for cell in self.cells:
             if clash := set(cell.point) & {*cell.entry.settings, *cell.entry.grid[0]}:
                 raise JobError(f"{clash.pop()} is swept, but entry {cell.entry.name} sets it too. Remove one.")
@@ -112,9 +113,12 @@ class _Runner:
                 parts = choose_parts(self._loaded(cell, choice, job.seed), Given())
                 check_named(parts)
                 taken |= {f"algorithm.{name}" for name in type(parts.algorithm).model_fields}
+                wants_own_rows |= parts.personal is not None
                 wants_validation |= len(cell.entry.grid) > 1 or defaults.stops_early(parts.job)
         for key in {*self._parameters, *filter(_is_parameter, self.cells[0].point)} - taken:
             raise JobError(f"no algorithm in this comparison has the parameter {key}.")
+        if wants_own_rows and job.clients.own_test_rows is None:
+            self._common["clients.own_test_rows"] = True
         if wants_validation and job.data.validation is None:
             if job.data.validation_fraction == 0:
                 raise JobError("a grid is chosen on validation rows, but data.validation_fraction is 0. Raise it.")
@@ -132,7 +136,7 @@ class _Runner:
 
     def _trial(self, cell: _Cell, choice: Settings, seed: int) -> Trial:
         steps = [described(cell.point, ","), cell.entry.name, described(choice, ","), f"seed-{seed}"]
-        folder = RunFolder(self._folder.joinpath(*map(folder_name, filter(None, steps))))
+        folder = RunFolder(self._folder.joinpath(*map(safe_name, filter(None, steps))))
         summary, failure = None, None
         with Display(self._progress, title=" ".join(filter(None, steps))) as display:
             try:

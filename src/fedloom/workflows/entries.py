@@ -1,21 +1,20 @@
 """What a comparison is to run: its entries, their grids, and the points of its sweep."""
 
-import hashlib
 import itertools
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from fedloom import plugins
+from fedloom.algorithms.catalog import ALGORITHMS
 from fedloom.errors import FedloomError
 from fedloom.job.loading import dotted, parse_value
 from fedloom.job.schema import Job, Server
 from fedloom.job.settings import JobError
 
 Settings = dict[str, Any]
-_SPLIT_KEYS = ("seed", "data.", "clients.count", "clients.partition", "stop.metric")
+_SPLIT_KEYS = ("seed", "data.", "clients.count", "clients.partition", "clients.own_test_rows", "stop.metric")
 _SERVER_ROW_KEYS = {f"server.{key}" for key in Server().row_settings}
 
 
@@ -62,12 +61,6 @@ def full_key(job: Job, key: str) -> str:
     return known[0] if len(known) == 1 and key.split(".")[0] not in Job.model_fields else key
 
 
-def folder_name(text: str) -> str:
-    """Readable and safe. Where characters had to go, a digest keeps different texts apart."""
-    safe = re.sub(r"[^a-z0-9_.=,+-]+", "-", text).lstrip(".")[:80]
-    return safe if safe == text else f"{safe}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
-
-
 def described(settings: Settings, separator: str = ", ") -> str:
     return separator.join(f"{key}={shown(value)}" for key, value in settings.items())
 
@@ -82,12 +75,17 @@ def _entry(job: Job, name: str, label: str) -> Entry:
     if not isinstance(grid, dict):
         raise JobError(f'compare.{name}.grid should be a table, such as {{ "train.lr" = [0.01, 0.1] }}.')
     algorithm = table.pop("algorithm", {})
-    algorithm = {"name": algorithm} if isinstance(algorithm, str) else {"name": name} | algorithm
+    # A table that names no algorithm varies the job's own.
+    is_variant = name in job.compare and name not in ALGORITHMS and not plugins.is_reference(name)
+    usual = job.algorithm.name if is_variant and job.algorithm else name
+    algorithm = {"name": algorithm} if isinstance(algorithm, str) else {"name": usual} | algorithm
     if job.algorithm and algorithm["name"] == job.algorithm.name:  # only then do the job's own parameters belong to it
         algorithm = job.algorithm.model_dump() | algorithm
     settings: Settings = {"algorithm": algorithm} | dict(dotted(table))
     if name == "centralized" and job.clients.kept_labels == 0:  # else it would have nothing to train on
         settings.setdefault("clients.labels_per_class", "all")
+    if job.privacy.dp and not getattr(ALGORITHMS.get(algorithm["name"]), "federated", True):
+        settings.setdefault("privacy.dp", None)  # a bound sends nothing
     for key in (*settings, *dict(dotted(grid))):
         if key.startswith(_SPLIT_KEYS) or key in _SERVER_ROW_KEYS:
             raise JobError(f"compare.{name} sets {key}, but all entries share one split. Use --sweep or --set for it.")

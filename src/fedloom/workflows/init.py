@@ -26,6 +26,7 @@ from fedloom.storage import write_atomically, writing
 from fedloom.tasks.features import ImageFeatures, TableFeatures
 from fedloom.tasks.text.base import TextTask
 from fedloom.tasks.text.tagging import Tags
+from fedloom.workflows.init_parties import parties_in
 
 _SHOWN = 8
 _HINTS = """
@@ -39,13 +40,15 @@ _TEXT_HINT = "clients.partition=cluster      simulated clients that differ in th
 
 
 def write_job(paths: Sequence[str], overrides: Mapping[str, Any], out: Path) -> list[str]:
-    """Returns what was guessed, a sentence each."""
+    """Returns what was guessed, a sentence each, and the next step."""
     if out.exists():
         raise FedloomError(f"{out} exists. Name another file with --out.")
     settings: dict[str, Any] = _by_split(paths) | dict(overrides)
     comments: dict[str, str] = {}
     with naming_job(None):
         job = load_job(settings, {}).job
+        if "data.test" not in settings and (parties := parties_in(paths, job.data)):
+            return _write_for_parties(parties, overrides, out)
         source = load_files("data.train", job.data.train or [], Options(job.data, text_columns(job.data, None)))
         if job.data.label is None:
             found, comments["data.label"] = _label(job.data, source.table)
@@ -72,13 +75,25 @@ def write_job(paths: Sequence[str], overrides: Mapping[str, Any], out: Path) -> 
     values: dict[str, Any] = {}
     for key, value in settings.items():
         assign(values, key, _relative(value, out) if key in DATA_KEYS else value)
-    header = "".join(f"# {_one_line(finding)}\n" for finding in findings)
+    _write(out, findings, _commented(values, comments) + _HINTS.format(_TEXT_HINT if is_text else _CLASS_HINT))
+    return [*findings, f"Wrote {out}. Next: fedloom compare {out} --out runs/compare"]
+
+
+def _write_for_parties(parties: dict[str, dict[str, Any]], overrides: Mapping[str, Any], out: Path) -> list[str]:
+    values: dict[str, Any] = {}
+    for key in overrides.keys() - {"data.label", "data.id"}:
+        assign(values, key, overrides[key])
+    values["parties"] = {name: own | {"train": _relative(own["train"], out)} for name, own in parties.items()}
+    findings = ["The files hold different columns about the same people, so each is a party."]
+    findings += [f"Label: {own['label']}, at {name}." for name, own in parties.items() if "label" in own]
+    _write(out, findings, tomli_w.dumps(values))
+    return [*findings, f"Wrote {out}. Next: fedloom run {out} --out runs/joint"]
+
+
+def _write(out: Path, findings: list[str], job: str) -> None:
     with writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(
-        out, [(header + _commented(values, comments) + _HINTS.format(_TEXT_HINT if is_text else _CLASS_HINT)).encode()]
-    )
-    return findings
+    write_atomically(out, ["".join([*(f"# {_one_line(finding)}\n" for finding in findings), job]).encode()])
 
 
 def _by_split(paths: Sequence[str]) -> dict[str, list[str]]:

@@ -27,6 +27,8 @@ def consult(
         checked_output(out, [*options.data, *(own.partition("=")[2] or own for own in options.data)])
     elif purpose == "predict" and model.student:
         raise FedloomError(f"The model belongs to {model.student}, which predicts with it alone.")
+    elif out:
+        raise FedloomError(f"Only {model.parties[0]} gets the predictions. Remove --out.")
     with Display(shown=True) as display:
         if others or (own == model.student and purpose == "predict"):
             if len(sources) > 1 and not (model.student and purpose == "predict"):

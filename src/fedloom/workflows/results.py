@@ -18,6 +18,14 @@ from fedloom.workflows.entries import Settings, described, shown
 _BOUNDS = {"local": "alone", "centralized": "pooled", "server-only": "server alone"}
 
 
+def _figures(summary: dict[str, Any]) -> dict[str, float]:
+    """The test scores, and whatever else the run has measured."""
+    own, leaks = summary.get("own_rows", {}), summary.get("leaks", {})
+    more = {"own_rows": own.get("mean"), "worst_tenth": own.get("worst_tenth"), "epsilon": summary.get("epsilon")}
+    more |= {name: leaks.get(name) for name in ("membership_auc", "exposure")}
+    return summary["test"] | {name: value for name, value in more.items() if value is not None}
+
+
 @dataclass(frozen=True)
 class Trial:
     seed: int
@@ -71,7 +79,7 @@ class Row:
         return next((own["server_labels"] for own in self.summaries if "server" in own["rows"]), None)
 
     def score(self, metric: str) -> Spread | None:
-        return Spread.of(summary["test"].get(metric) for summary in self.summaries)
+        return Spread.of(_figures(summary).get(metric) for summary in self.summaries)
 
     def client_score(self, client: int, metric: str) -> Spread | None:
         own: list[Any] = [
@@ -94,7 +102,7 @@ class Comparison:
 
     @cached_property
     def metrics(self) -> list[str]:
-        return list(dict.fromkeys(name for row in self.rows for summary in row.summaries for name in summary["test"]))
+        return list(dict.fromkeys(name for row in self.rows for summary in row.summaries for name in _figures(summary)))
 
     @cached_property
     def points(self) -> list[list[Row]]:

@@ -114,7 +114,8 @@ class Relay:
     def _start(self, seats: dict[str, _Seat]) -> int:
         if len({seat.wish.purpose for seat in seats.values()}) > 1:
             wishes = ", ".join(f"{name} to {seat.wish.purpose}" for name, seat in seats.items())
-            raise FedloomError(f"The parties have come for different things: {wishes}. All need the same command.")
+            self.dismiss_all(reason := f"the parties have come for different things: {wishes}. All need one command")
+            raise FedloomError(f"Stopped, since {reason}.")
         self._attempt, self._is_running = self._attempt + 1, True
         self._waiting = set(seats)
         self._tell_all(Begin({name: seat.wish.key for name, seat in seats.items()}, secrets.token_bytes(16)))

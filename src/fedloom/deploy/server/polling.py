@@ -49,6 +49,11 @@ def _plainly(hub: Hub, poll: Poll, nonce: str, sites: list[str], required: list[
         tally.bytes_up += size
         if isinstance(reply, Unusable):
             return tally.leave_out(site, reply)
+        try:
+            reply = reply.replace(content=poll.opened(reply.content))
+        except ValueError:
+            tally.left_out[site] = WRONG_SHAPE
+            return None
         leaves, outline = flatten(reply.content)
         if fault := WRONG_SHAPE if poll.summed and not all(map(is_summable, leaves)) else poll.fault(reply.content):
             tally.left_out[site] = fault

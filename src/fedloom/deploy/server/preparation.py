@@ -16,6 +16,8 @@ from fedloom.deploy.terms import Terms
 from fedloom.engine import fine_tuning
 from fedloom.engine.dataset import with_layout
 from fedloom.engine.few_labels import check_every_class
+from fedloom.engine.private_runs import NOMINAL_ROWS
+from fedloom.engine.public_rows import public_classes, public_table, public_task
 from fedloom.errors import FedloomError, listed, printable
 from fedloom.job.schema import TEXT_TASKS
 from fedloom.job.settings import JobError
@@ -85,6 +87,8 @@ def prepare(hub: Hub, premises: Premises, run: str, grace: float) -> Agreement:
     data = with_layout(job.data, layout)
     classes = premises.classes if premises.division else declared_classes(data)
     panel = _Panel(hub, masked)
+    if job.privacy.dp:
+        return _from_public_rows(hub, premises, run, layout, panel)
     counts: dict[str, int] = {}
     has_few_labels = data.has_classes and premises.parts.algorithm.keeps_unlabeled
     own = _own_labels(premises, layout) if has_few_labels else {}
@@ -113,6 +117,23 @@ def prepare(hub: Hub, premises: Premises, run: str, grace: float) -> Agreement:
         hub.say(printable(f"Classes: {listed(classes)}"))
     sites = hub.keys.roster().welcome()
     return Agreement(run, premises.terms, sites, len(sites), layout, classes, task.config(), rows)
+
+
+def _from_public_rows(hub: Hub, premises: Premises, run: str, layout: Layout, panel: _Panel) -> Agreement:
+    """The sites are asked nothing, but at the record level for their number of rows."""
+    job, label = premises.parts.job, layout.label.name
+    data = with_layout(job.data, layout)
+    table, classes = public_table(data, job.server, own_tables(premises, layout)), None
+    if premises.classes:
+        classes = Classes(label, premises.classes)
+    elif layout.has_names:
+        classes = public_classes(data, label, table and layout.labels(table))
+    task = public_task(layout, data, table, classes, premises.parts.model_part)
+    hub.brief(Labels(names := classes.names if classes else None), "checking its labels")
+    _gather(hub, (), 0)
+    sites = hub.keys.roster().welcome()
+    rows = {"train": NOMINAL_ROWS * len(sites) if job.privacy.hides_clients else panel.ask("sizes")["train"]}
+    return Agreement(run, premises.terms, sites, len(sites), layout, names, task.config(), rows)
 
 
 def _own_labels(premises: Premises, layout: Layout) -> dict[str, int]:

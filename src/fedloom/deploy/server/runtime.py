@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from fedloom.aggregation.rules import FEWEST_SITES
 from fedloom.aggregation.total import form_of
 from fedloom.algorithms.base import Split
-from fedloom.algorithms.client_rows import Guesses
+from fedloom.algorithms.client import blank_accounts
 from fedloom.data.table import natural_order
 from fedloom.deploy.protocol import Score, Step, fewest_to_score
 from fedloom.deploy.server.hub import Hub
@@ -19,7 +19,7 @@ from fedloom.deploy.server.polling import take_poll
 from fedloom.deploy.server.tally import Poll, fault_unless_finite
 from fedloom.engine.assembly import Plan
 from fedloom.errors import FedloomError
-from fedloom.messages import CohortLost, NothingToAverage, Weighted, flatten, payload_bytes
+from fedloom.messages import CohortLost, NothingToAverage, flatten, payload_bytes
 from fedloom.runtimes.calls import WRONG_SHAPE, Answer, Call, Replies
 from fedloom.runtimes.client_state import StatesElsewhere
 from fedloom.runtimes.host import Host, fault_in, update_shapes
@@ -94,6 +94,7 @@ class SiteRuntime:
             _SPARE_BYTES + _MODELS_IN_A_REPLY * max(4 * self._shapes[0][0], payload_bytes(flatten(call.message)[0])),
             self._fault,
             call.summed,
+            opened=partial(self._opened, call),
         )
         tally = take_poll(self._hub, poll, self._masked)
         replies = [Replies(form, [numbers[site] for site in sites], content) for form, sites, content in tally.replies]
@@ -126,8 +127,19 @@ class SiteRuntime:
             raise NothingToAverage
         return sums
 
+    def _opened(self, call: Call, envelope: Any) -> Any:
+        passage = self._plan.work.passage
+        try:
+            return (
+                (passage.received(envelope[0], call, *self._shapes[0]), *envelope[1:])
+                if passage.acts_on(call)
+                else envelope
+            )
+        except (AttributeError, LookupError, RuntimeError, TypeError) as error:  # it holds other things than it should
+            raise ValueError from error
+
     def _fault(self, envelope: Any) -> str | None:
-        accounts = (Weighted(0.0, 0.0),) * 2 + (Guesses(),) * self._plan.parts.algorithm.takes_unlabeled
+        accounts = blank_accounts(self._plan.parts.algorithm.takes_unlabeled)
         if type(envelope) is not tuple or form_of(*flatten(envelope[1:])) != form_of(*flatten(accounts)):
             return WRONG_SHAPE
         try:

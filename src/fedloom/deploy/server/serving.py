@@ -22,7 +22,7 @@ from fedloom.deploy.server.preparation import Agreement, prepare
 from fedloom.deploy.server.reception import Reception
 from fedloom.deploy.server.runtime import SiteRuntime
 from fedloom.deploy.terms import Terms, shared_part, unsent_digest
-from fedloom.engine import defaults
+from fedloom.engine import defaults, private_runs
 from fedloom.engine.assembly import Plan, assemble
 from fedloom.engine.dataset import Dataset, encode_tables, with_layout
 from fedloom.engine.execute import Finished, conduct, stored_progress
@@ -42,7 +42,7 @@ from fedloom.training.network import Network
 log = logging.getLogger("fedloom")
 
 _LAST_CALL_SECONDS = 10.0
-_SHARED_SUMMARY = ("rounds", "seconds", "model_sha256", "test", "stopped", "parameters")
+_SHARED_SUMMARY = ("rounds", "seconds", "model_sha256", "test", "stopped", "parameters", "epsilon")
 
 
 def deploy_settings(job: Job, sites: int) -> Deploy:
@@ -177,9 +177,12 @@ class Serving:
         division = dataclasses.replace(division, data=data, client_names=agreement.sites)
         examples = encode_tables(task, own_tables(premises, agreement.layout))
         if defaults.stops_early(job) and "validation" not in agreement.rows | examples:
+            if job.privacy.dp:
+                raise JobError("under privacy.dp no site sends scores, so stopping needs a file in data.validation.")
             raise JobError("stopping is judged on validation rows, but the sites hold too few. Raise their share.")
         dataset = Dataset(division, task, examples, premises.digests, agreement.rows)
-        return assemble(premises.loaded, premises.parts, dataset, StatesElsewhere())
+        parts = dataclasses.replace(premises.parts, job=private_runs.with_budget_of(job, self._folder))
+        return assemble(premises.loaded, parts, dataset, StatesElsewhere())
 
 
 def _identity(terms: Terms) -> dict[str, object]:

@@ -9,7 +9,12 @@ from fedloom.deploy.protocol import Score, Statistic, Step, Unusable
 from fedloom.messages import flatten
 from fedloom.runtimes.calls import NOT_FINITE, WRONG_SHAPE
 
-_CAUSES = {"values": NOT_FINITE, "shapes": WRONG_SHAPE, "protocol": "it could not take part in the masking"}
+_CAUSES = {
+    "values": NOT_FINITE,
+    "shapes": WRONG_SHAPE,
+    "protocol": "it could not take part in the masking",
+    "budget": "its privacy budget is spent",
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,7 @@ class Poll:
     fault: Callable[[Any], str | None]  # why a plain reply cannot be used
     summed: bool = True
     can_wait: bool = True  # for particular sites
+    opened: Callable[[Any], Any] = lambda content: content  # a plain reply, as it is used; or raises ValueError
 
 
 @dataclass

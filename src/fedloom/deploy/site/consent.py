@@ -30,6 +30,15 @@ _SUMS = """
   - for a pretrained classifier, once: sums of its features for each class, and of their products
   - in each round, this site's change to the model, and its training loss
   - sums from which the model's scores on this site's held-out rows follow"""
+_UNDER_DP = {
+    "client": """
+  - in each round, this site's change to the model, cut to a common length, and whether it was longer
+  THE SERVER ADDS THE NOISE. privacy.dp protects this site from all who see the model, but not from the server.""",
+    "record": """
+  - the number of training rows
+  - in each round, this site's change to the model, from steps to which the site itself has added noise
+  privacy.dp protects each training row from everyone, the server included. The site keeps count of what it spends.""",
+}
 _KEPT = """
 Rows, ids, other columns and this site's report stay here. Every message is logged in sent.jsonl.
 The server and every site get the model, and what is sent back in each round."""
@@ -61,6 +70,7 @@ def disclosure(invite: Invite, terms: Terms, rows: Rows) -> str:
     held = f"{sum(map(len, rows.tables.values())):,}, for {layout.task} of {layout.label.name!r}"
     algorithm = ALGORITHMS.get(str(lookup(terms.job, "algorithm.name")), Algorithm)
     sums = _SUMS + "".join(f"\n  - {line}" for line in algorithm.discloses)
+    sums = _UNDER_DP.get(str(terms.dp_level), sums)
     first = heading(invite, terms, held, [field.name for field in layout.inputs])
     return first + "\n" + (_SECURE if terms.is_secure else _PLAIN) + sums + _KEPT
 

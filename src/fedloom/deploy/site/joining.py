@@ -13,6 +13,7 @@ from fedloom.allocator import keeping_freed_memory
 from fedloom.deploy.invite import Invite
 from fedloom.deploy.protocol import Columns, Final, Labels, Message, Offer, Setup
 from fedloom.deploy.route import Route
+from fedloom.deploy.site.allowance import Allowance, marks_of
 from fedloom.deploy.site.connection import Connection, NoServer
 from fedloom.deploy.site.consent import Acceptance, disclosure
 from fedloom.deploy.site.enlistment import Enlistment
@@ -32,6 +33,7 @@ from fedloom.errors import FedloomError
 from fedloom.job.loading import LoadedJob, lookup
 from fedloom.runs.folder import RunFolder
 from fedloom.runtimes.process import repeatable
+from fedloom.storage import account_folder
 from fedloom.transports.address import Address
 from fedloom.transports.link import LinkClosed
 
@@ -50,6 +52,7 @@ class SiteOptions:
     server: str | None = None
     proxy: str | None = None
     wait: float | None = None
+    budget: float | None = None
 
     def localise(self, terms: Terms, values: Mapping[str, Any]) -> LoadedJob:
         for file in (file for file in self.code if not file.is_file()):
@@ -172,6 +175,9 @@ class _Site:
 
     def _work(self, terms: Terms, rows: FileRows) -> tuple[Work, Results]:
         work = Work(terms, rows, partial(self._options.localise, terms), Given(), self._folder.client_states)
+        if terms.dp_level == "record":
+            marks = marks_of(rows.as_read, [field.name for field in rows.layout.inputs])
+            work.allowance = Allowance(account_folder() / "budgets", self._run, marks, self._options.budget)
         return work, Results(self._invite.site, work, self._folder, self._sent)
 
     def _check_offer(self, offer: Offer, is_asked: bool = True) -> None:
@@ -185,6 +191,12 @@ class _Site:
             raise FedloomError(
                 "The invite promises secure aggregation, but the server asks for plain updates. --yes does not accept "
                 "that. Ask for a new invite, or leave --yes out and read what would leave this site."
+            )
+        promised, offered = (lookup(own.job, "privacy.dp") for own in (self._invite.terms, offer.terms))
+        if promised and promised != offered and not is_asked:
+            raise FedloomError(
+                "The server asks for another privacy.dp than the invite promises. --yes does not accept that. "
+                "Ask for a new invite, or leave --yes out and read the change."
             )
         if self._folder.has_summary and self._folder.read_identity().get("run") != offer.run:
             raise FedloomError(f"{self._folder.path} holds the model of another run. To join this one, {anew}.")

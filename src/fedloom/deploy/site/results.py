@@ -27,6 +27,16 @@ from fedloom.weights import Weights
 log = logging.getLogger("fedloom")
 
 
+def export_personal_model(work: Work, shared: Weights, private: Path) -> Weights | None:
+    plan = work.plan
+    assert plan and plan.job.model
+    if plan.work.personal is None:
+        return None
+    Network(plan.work.module).allocate().load(own := work.personal_weights(shared))
+    export_model(private / "personal", plan.work.module, plan.work.task, plan.job.model, plan.job.data)
+    return own
+
+
 class Results:
     def __init__(self, site: str, work: Work, folder: RunFolder, sent: SentLog) -> None:
         self._site, self._work, self._folder, self._sent = site, work, folder, sent
@@ -36,7 +46,7 @@ class Results:
         """Everything but the comparison, which takes time, so that the server need not wait for it."""
         plan, folder = self._plan, self._folder
         assert plan.job.model
-        own = self._scores(final.weights)
+        own, personal = self._scores(final.weights), export_personal_model(self._work, final.weights, folder.private)
         Network(module := plan.work.module).allocate().load(final.weights)
         if (digest := tensors_digest(module.state_dict())) != final.summary.get("model_sha256"):
             raise OtherModel("The final model is not the one that the server has. Tell the organiser.")
@@ -54,6 +64,11 @@ class Results:
             "details": own.details if own else {},
             "fedloom": __version__,
         }
+        if personal and (scores := self._scores(personal)):
+            self.summary["personal"] = scores.metrics
+        if plan.guarantee:
+            allowance = self._work.allowance
+            self.summary["epsilon"] = allowance.spent(plan.guarantee) if allowance else final.summary.get("epsilon")
         self._write()
 
     def add_alone(self, observer: Observer) -> None:
@@ -69,6 +84,7 @@ class Results:
             "aggregation": Aggregation(),
             "train": train.model_copy(update={"loss": None}) if train.loss == "ratio" else train,  # it needs the server
             "privacy": Privacy(),
+            "personal": None,
             "runtime": loaded.job.runtime.model_copy(update={"name": "local"}),
         }
         loaded = dataclasses.replace(loaded, job=loaded.job.model_copy(update=changes))

@@ -88,6 +88,10 @@ class FileRows(Rows):
         read_as = [[source.digest() for source in sources], sorted(own.columns.items()), sorted(own.labels.items())]
         self.digest = hashlib.sha256(repr(read_as).encode()).hexdigest()
 
+    @property
+    def as_read(self) -> Table:
+        return self._read["train"]
+
     def check(self) -> None:
         """All that can be checked without the other sites."""
         self.take_columns(self.layout)

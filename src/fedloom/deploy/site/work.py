@@ -15,6 +15,7 @@ from fedloom.data.partitions import Population
 from fedloom.data.roles import loosely
 from fedloom.data.table import Array
 from fedloom.deploy.protocol import Columns, Labels, Message, Score, Setup, Statistic, Step, fewest_to_score
+from fedloom.deploy.site.allowance import Allowance
 from fedloom.deploy.site.oddities import oddities
 from fedloom.deploy.site.rows import Rows
 from fedloom.deploy.terms import Terms, unsent_digest
@@ -29,7 +30,7 @@ from fedloom.job.schema import Clients
 from fedloom.models import hub
 from fedloom.models.pretrained import DEFAULT_NAMES
 from fedloom.runs.export import tensors_digest
-from fedloom.runtimes.calls import NOT_FINITE
+from fedloom.runtimes.calls import NOT_FINITE, Call
 from fedloom.runtimes.client_state import ClientStates
 from fedloom.runtimes.host import Host, Steps
 from fedloom.storage import writing
@@ -38,6 +39,7 @@ from fedloom.tasks.holder import QUESTIONS, Holder
 from fedloom.tasks.layout import Layout
 from fedloom.tasks.learning import restore_task
 from fedloom.training.network import Network
+from fedloom.weights import Weights
 
 log = logging.getLogger("fedloom")
 
@@ -81,9 +83,12 @@ class Work:
         self._setup = ""
         self._host: Host | None = None
         self.plan: Plan | None = None
+        self.allowance: Allowance | None = None  # needed under record-level DP
 
     @property
     def can_score(self) -> list[str]:
+        if self.terms.dp_level:
+            return []
         fewest = fewest_to_score(self.terms.is_secure)[1]
         return [name for name, table in self.rows.tables.items() if name != "train" and len(table) >= fewest]
 
@@ -151,6 +156,9 @@ class Work:
                 "This site's model differs from the server's in its layers or in its frozen weights, which are never "
                 "sent. Check that the model's files, and those that its code loads, are the organiser's."
             )
+        if plan.guarantee and plan.work.recipe.private:
+            assert self.allowance and plan.job.privacy.dp
+            self.allowance.check(plan.guarantee, plan.job.privacy.dp.rounds or 0)
         with writing(self._states.folder):
             self._states.folder.mkdir(exist_ok=True)
         torch.set_num_threads(plan.threads)
@@ -176,9 +184,20 @@ class Work:
             raise Overreach("the scores of too few rows")
         return Outcome(self.host.score(question.weights, question.split))
 
+    def personal_weights(self, shared: Weights) -> Weights:
+        """From the state that the site wrote last."""
+        client, version = self._states.newest()
+        call = Call("personal_outcome", 0, 0, 0, False, (shared, True), {}, {client: version})
+        replies = self.host.serve(Steps(call, [[client]])).replies
+        return replies[0].content[0][1] if replies else shared
+
     def _statistic(self, question: Statistic) -> Any:
         if self._layout is None or question.name not in (*QUESTIONS, "sizes", "holds"):
             raise Overreach(f"the statistic {question.name!r}")
+        if self.terms.dp_level:
+            if (self.terms.dp_level, question.name) != ("record", "sizes"):
+                raise Overreach(f"the statistic {question.name!r}, which gets no noise")
+            return {"train": len(self.rows.tables["train"])}
         if question.name == "sizes":
             tables, layout = self.rows.tables, self._layout
             sizes = {split: len(tables[split]) if split in ("train", *self.can_score) else 0 for split in _SPLITS}
@@ -199,6 +218,13 @@ class Work:
         assert self.plan
         if call.step not in self.plan.client_steps:
             raise Overreach(f"the step {call.step!r}")
+        if (call.clip is not None) != self.plan.job.privacy.hides_clients:
+            raise Overreach("a step that does not fit the job's privacy.dp")
+        if self.plan.guarantee and self.plan.work.recipe.private:
+            assert self.allowance
+            if not self.allowance.charge(self.plan.guarantee):
+                log.warning(f"Round {call.round}: this site takes no part, since its privacy budget is spent.")
+                return Outcome(fault="budget")
         answer = host.serve(Steps(call.replace(summed=False), [[step.client]]))
         if answer.left_out:
             log.warning(f"Round {call.round}: this site's update is not sent, because {answer.left_out[step.client]}.")
