@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
 .PHONY: demo test lint benchmark
@@ -19,9 +19,10 @@ lint: .venv/installed
 benchmark: .venv/installed .venv-peers/installed
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-.venv/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+.venv/installed: pyproject.toml constraints.txt .python-version
+	$(PYTHON) -m venv --clear .venv
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
+	-$(BIN)/python -m compileall -qq -j0 -x '/tests?/' .venv/lib  # pip would do this on one core
 	touch $@
 
 .venv-peers/installed: constraints.txt

@@ -24,6 +24,7 @@ from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from text import text_defaults, text_jobs, text_speed
+from trust import compression, defences, personal, privacy, stage_speed
 from vertical import vertical_jobs, vertical_size, vertical_speed
 
 ROOT = Path(__file__).parent.parent
@@ -216,6 +217,7 @@ SUITES = {
         (speed, footprint, accuracy, loading, tables, images, deployment, runtimes),
         (text_speed, text_jobs, text_defaults, fedic_speed),
         (vertical_jobs, vertical_speed, vertical_size),
+        (privacy, defences, compression, personal, stage_speed),
     )
     for suite in suites
 }

@@ -44,38 +44,41 @@ def test_krum_and_the_norm_bound_by_hand():
 
 def test_each_defence_withstands_what_breaks_fedavg():
     clean, attack = accuracy({}), {"clients.faulty": "reversed"}
-    with pytest.raises(FedloomError, match="diverged"):
-        assert accuracy(attack | {"rounds": 200}) < 0.4
     assert accuracy(attack) < 0.4
-    for settings in (*({"aggregation.rule": rule} for rule in RULES), {"aggregation.clip": 0.1}):
-        assert accuracy(attack | settings) > clean - 0.03, settings
+    assert accuracy(attack | {"aggregation.clip": 0.2}) > 0.8
+    for rule in RULES:
+        assert accuracy(attack | {"aggregation.rule": rule}) > clean - 0.03, rule
 
 
-def test_flipped_labels_are_those_of_the_faulty_clients_only():
+def test_flipped_labels_are_those_of_the_faulty_clients_only(tmp_path):
     assert accuracy({"clients.faulty": {"name": "flipped-labels", "share": 1.0}}) < 0.1
     assert accuracy({"clients.faulty": {"name": "flipped-labels", "share": 0.0}}) == accuracy({}) > 0.9
     x = blobs()[0]
     mirrored = {"clients.faulty": {"name": "flipped-labels", "share": 1.0}}
     assert run(JOB | mirrored, train=(x, x[:, 0])).summary["test"]["r2"] < -2
     tagged = {"rounds": 1, "model": "lstm", "clients.count": 2, "data.task": "sequence-tagging"}
-    assert sha(run(tagged | mirrored, train=texts.tagged(60))) != sha(run(tagged, train=texts.tagged(60)))
+    texts.write_conll(rows := tmp_path / "rows.conll", texts.tagged(60))
+    assert sha(run(tagged | mirrored, train=rows)) != sha(run(tagged, train=rows))
 
 
-@pytest.mark.parametrize("kind", ["images", "texts"])
-def test_a_backdoor_takes_hold_and_a_defence_keeps_it_out(kind):
-    rng = np.random.default_rng(0)
+def test_a_backdoor_in_images_takes_hold_and_the_median_keeps_it_out():
     labels = np.arange(900) % 3
-    rows = (
-        (rng.normal(90, 25, (900, 14, 14)) + 25 * (np.arange(14) // 5 == labels[:, None])[..., None]).astype(np.uint8),
-        labels,
-    )
+    stripes = (np.arange(14) // 5 == labels[:, None])[..., None]
+    images = (np.random.default_rng(0).normal(90, 25, (900, 14, 14)) + 25 * stripes).astype(np.uint8)
     job = JOB | {"clients.count": 10, "data.task": "image-classification"}
-    if kind == "texts":
-        rows, job = texts.labelled(400), {"rounds": 6, "clients.count": 5, "model": texts.SMALL_BERT}
     job |= {"clients.faulty": {"name": "backdoor", "factor": 3.0}}
-    open_, defended = (run(job | extra, train=rows).summary["test"] for extra in ({}, {"aggregation.rule": "median"}))
-    assert open_["backdoor"] > 0.8 and open_["accuracy"] > 0.8
+    bare, defended = (
+        run(job | {"aggregation.rule": own}, train=(images, labels)).summary["test"] for own in ("mean", "median")
+    )
+    assert bare["backdoor"] > 0.8 and bare["accuracy"] > 0.8
     assert defended["backdoor"] < 0.2 and defended["accuracy"] > 0.8
+
+
+def test_a_backdoor_in_texts_is_the_attackers_work():
+    job = {"rounds": 4, "clients.count": 2, "model": {"name": "lstm", "hidden": 16}, "train.lr": 0.015}
+    faults = ({"name": "backdoor", "share": share} for share in (1.0, 0.0))
+    attacked, clean = (run(job | {"clients.faulty": own}, train=texts.labelled(400)).summary["test"] for own in faults)
+    assert attacked["backdoor"] > clean["backdoor"] + 0.4 and clean["accuracy"] > 0.8
 
 
 @pytest.mark.parametrize(

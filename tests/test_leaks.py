@@ -47,7 +47,8 @@ def test_planted_phrases_are_exposed_only_once_they_are_learnt():
     job = {"data.task": "language-modeling", "model": {"name": "lstm", "hidden": 64}, "clients.count": 2}
     job |= {"privacy.canaries": {"repeats": 30, "count": 5}, "privacy.audit": True, "train.lr": 0.01}
     early, late = (
-        run(job | own, train=rows).summary["leaks"] for own in ({"rounds": 1, "train.steps": 1}, {"rounds": 10})
+        run(job | own, train=rows).summary["leaks"]
+        for own in ({"rounds": 1, "train.steps": 1, "train.lr": 1e-9}, {"rounds": 10})
     )
     assert early["exposure"] < 4 < 9 < late["exposure"] <= late["most_exposure"] <= 11
     assert 0 < late["membership_auc"] < 1

@@ -1,5 +1,6 @@
 """The Python interface."""
 
+import copy
 import os
 import tempfile
 from collections.abc import Callable, Mapping
@@ -108,4 +109,5 @@ def load(
             with missing_extra("vertical", "A model of parties"):
                 from fedloom.vertical.joint_model import JointModel
             return JointModel(path, overrides)
+    model = copy.deepcopy(model) if isinstance(model, nn.Module) else model
     return export.load(folder, model=model, trust_code=trust_code, overrides=overrides)

@@ -339,14 +339,14 @@ def _party_side() -> Any:
 def _consult(
     model: Any,
     folder: Path,
-    purpose: "Purpose",
+    purpose: Purpose,
     data: list[str],
     yes: bool,
     server: str | None,
     proxy: str | None,
     wait: float | None,
     out: Path | None = None,
-) -> "Answer":
+) -> Answer:
     from fedloom import terminal
     from fedloom.deploy.site.joining import SiteOptions
     from fedloom.workflows.meetings import consult

@@ -64,7 +64,7 @@ def blaming_user_code(passing: type[Exception] = FedloomError) -> Iterator[None]
     """Turns an exception that passed through the user's own code into a message with its file and line."""
     try:
         yield
-    except (FedloomError, passing):
+    except FedloomError, passing:
         raise
     except Exception as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if not is_library_file(f.filename)]

@@ -31,13 +31,13 @@ def launch(
         return simulate(loaded, parts, given, folder, observer, datasets)
 
 
-def plan_parties(loaded: LoadedJob) -> "Plan":
+def plan_parties(loaded: LoadedJob) -> Plan:
     with missing_extra("vertical", "A job with parties"):
         from fedloom.vertical.plan import plan_of
     return plan_of(loaded)
 
 
-def launch_parties(loaded: LoadedJob, given: Given, folder: RunFolder, narrator: "journal.Narrator") -> dict[str, Any]:
+def launch_parties(loaded: LoadedJob, given: Given, folder: RunFolder, narrator: journal.Narrator) -> dict[str, Any]:
     plan = plan_parties(loaded)
     if any(own is not None for own in (given.model, given.algorithm, given.loss, given.step)):
         raise FedloomError("A job with parties takes no model, algorithm, loss or step from Python.")

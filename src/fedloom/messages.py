@@ -4,8 +4,6 @@ A message is a tree: records, dicts, lists and tuples, with tensors, arrays, num
 leaves.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -58,7 +58,7 @@ def _portrait(thing: Any, depth: int) -> str:
         if is_library_file(inspect.getfile(thing)):
             return thing.__qualname__
         text = inspect.getsource(thing)
-    except (OSError, TypeError):  # typed at a prompt, or built in
+    except OSError, TypeError:  # typed at a prompt, or built in
         code = getattr(thing, "__code__", None)
         constants = [c for c in getattr(code, "co_consts", ()) if not inspect.iscode(c)]
         text = f"{thing.__qualname__} {getattr(code, 'co_code', b'')!r} {constants}"

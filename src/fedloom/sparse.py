@@ -1,7 +1,5 @@
 """Some entries of a vector, in whichever form takes the fewest bytes."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from numpy.typing import NDArray

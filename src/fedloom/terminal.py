@@ -63,7 +63,7 @@ def _show_parties(summary: Mapping[str, Any], out: Path) -> None:
     print(f"Model: {out / 'model'}\n" * (out / "model").exists() + f"Report: {out / 'report.html'}")
 
 
-def show_invites(invites: Mapping[Path, "Invite"], job: Path, keys: Path) -> None:
+def show_invites(invites: Mapping[Path, Invite], job: Path, keys: Path) -> None:
     first = next(iter(invites.values()))
     print(*(f"Wrote {path}" for path in invites), sep="\n")
     print(
@@ -109,7 +109,7 @@ def show_audit(found: Mapping[str, float]) -> None:
     print(f"At 1% of false alarms, the test finds {found['membership_found']:.1%} of the training rows.")
 
 
-def show_comparison(comparison: "Comparison", out: Path) -> None:
+def show_comparison(comparison: Comparison, out: Path) -> None:
     chief = (comparison.metric, "auc", "few_shot", "teacher_accuracy", *_MEASURES)
     _show_table(*comparison.table([name for name in comparison.metrics if name in chief]), last_wraps=True)
     for rows in comparison.points:

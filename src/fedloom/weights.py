@@ -1,7 +1,5 @@
 """A model's trainable state as flat vectors, and a client's proposed change to it."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

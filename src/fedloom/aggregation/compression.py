@@ -22,7 +22,7 @@ class Quantised(Record):
     steps: Tensor  # for each block
 
     @classmethod
-    def of(cls, values: Tensor, bits: int, rng: np.random.Generator) -> "Quantised":
+    def of(cls, values: Tensor, bits: int, rng: np.random.Generator) -> Quantised:
         """Rounds up or down at random, so that the mean is kept."""
         reach = 2 ** (bits - 1) - 1
         blocks = functional.pad(values, (0, -len(values) % _BLOCK)).view(-1, _BLOCK)
@@ -45,7 +45,7 @@ class Packed(Record):
     values: Tensor | Quantised
 
     @classmethod
-    def of(cls, vector: Tensor, settings: Compress, rng: np.random.Generator) -> "Packed":
+    def of(cls, vector: Tensor, settings: Compress, rng: np.random.Generator) -> Packed:
         kept = Sparse(len(vector), np.empty(0, np.int32), vector)
         if settings.top:
             marks, count = np.zeros(len(vector), bool), math.ceil(settings.top * len(vector))
@@ -60,6 +60,6 @@ class Packed(Record):
             values = self.values.values() if isinstance(self.values, Quantised) else self.values
             if (kept := Sparse(self.size, self.places, values)).fits(size):
                 return values.float() if len(values) == size else kept.dense()
-        except (AttributeError, IndexError, RuntimeError, TypeError):
+        except AttributeError, IndexError, RuntimeError, TypeError:
             pass
         raise ValueError("a packed vector of the wrong form")

@@ -83,7 +83,7 @@ class Scale(Record):
     wide: bool  # 64-bit lanes, not 32
 
     @classmethod
-    def of(cls, form: Form, bound_lanes: Array, sites: int) -> "Scale":
+    def of(cls, form: Form, bound_lanes: Array, sites: int) -> Scale:
         doubles = any(slot.is_rounded and slot.kind == "double" for slot in form.slots)
         return cls(_from_limbs(bound_lanes).tolist(), doubles or sites > _NARROW_SITES)
 
@@ -104,7 +104,7 @@ class Summand:
     values: list[Array]
 
     @classmethod
-    def of(cls, message: Any) -> "Summand":
+    def of(cls, message: Any) -> Summand:
         leaves, outline = flatten(message)
         slots, values = zip(*(_slot_and_values(formed(leaf)) for leaf in leaves), strict=True)
         summand = cls(Form(unflatten([None] * len(leaves), outline), list(slots)), list(values))

@@ -32,10 +32,10 @@ class Board(Record):
     version: int = 0
 
     @classmethod
-    def blank(cls, size: int, dtype: torch.dtype) -> "Board":
+    def blank(cls, size: int, dtype: torch.dtype) -> Board:
         return cls(torch.zeros(size, dtype=dtype), torch.zeros(size, dtype=torch.int32))
 
-    def showing(self, wanted: Tensor, threshold: float) -> "Board":
+    def showing(self, wanted: Tensor, threshold: float) -> Board:
         """Takes the entries that have moved by more than the threshold."""
         rounded = wanted.to(self.values.dtype)
         is_new = ((wanted - self.values).abs() > threshold) & (rounded != self.values)

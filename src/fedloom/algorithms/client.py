@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor, nn
@@ -25,15 +25,14 @@ from fedloom.training.lesson import Lesson, Loss, Objective, Recipe, Trained, ad
 from fedloom.training.probe import Probe
 from fedloom.weights import Update, Weights
 
-T = TypeVar("T")
-Lessons = Generator[Lesson, Trained, T]  # is sent each one's result
+type Lessons[T] = Generator[Lesson, Trained, T]  # is sent each one's result
 _ALGORITHM = "algorithm"
 
 
 class Personalising(Protocol):
-    def around(self, client: "Client", lesson: Lesson) -> Lessons[Trained]: ...
+    def around(self, client: Client, lesson: Lesson) -> Lessons[Trained]: ...
 
-    def model(self, client: "Client", shared: Weights) -> Lessons[Weights]: ...
+    def model(self, client: Client, shared: Weights) -> Lessons[Weights]: ...
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Pending(Generic[T]):
+class Pending[T]:
     """Await it for the result. Meanwhile the runtime may collect other clients' lessons and run them together."""
 
     lessons: Lessons[T]

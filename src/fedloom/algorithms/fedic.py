@@ -41,7 +41,7 @@ class Calibration(Record):
     gate_shift: Tensor  # b_g
 
     @classmethod
-    def neutral(cls, classes: int, features: int, rng: np.random.Generator) -> "Calibration":
+    def neutral(cls, classes: int, features: int, rng: np.random.Generator) -> Calibration:
         gate = torch.from_numpy(rng.uniform(-1, 1, features + 1) / math.sqrt(features)).float()
         return cls(torch.ones(classes), torch.zeros(()), torch.ones(classes), torch.zeros(classes), gate[1:], gate[0])
 

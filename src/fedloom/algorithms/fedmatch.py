@@ -31,7 +31,7 @@ class Plateau(Record):
     waited: int = 0
     rate_share: float = 1.0
 
-    def after(self, loss: float, patience: int) -> "Plateau":
+    def after(self, loss: float, patience: int) -> Plateau:
         if loss < self.best:
             return Plateau(loss, 0, self.rate_share)
         if self.waited + 1 < patience:
@@ -153,7 +153,7 @@ class FedMatch(Consistency):
             ),
         )
 
-    def _unlabeled_loss(self, client: Client, model: nn.Module, places: Array, advice: "_Advice") -> Tensor:
+    def _unlabeled_loss(self, client: Client, model: nn.Module, places: Array, advice: _Advice) -> Tensor:
         if not self.unlabeled_weight:
             return no_loss(client)
         rows = client.unlabeled

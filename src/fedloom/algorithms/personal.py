@@ -29,7 +29,7 @@ class Method(Settings):
 
     withholds: ClassVar[bool] = False
 
-    def for_model(self, module: nn.Module, recipe: Recipe, last_layer: str | None) -> "Personal":
+    def for_model(self, module: nn.Module, recipe: Recipe, last_layer: str | None) -> Personal:
         return Personal(self._own(recipe))
 
     def _own(self, recipe: Recipe) -> Recipe:
@@ -47,7 +47,7 @@ class Ditto(Method):
     epochs: Count = 1
     pull: NonNegative = 0.1
 
-    def for_model(self, module: nn.Module, recipe: Recipe, last_layer: str | None) -> "Personal":
+    def for_model(self, module: nn.Module, recipe: Recipe, last_layer: str | None) -> Personal:
         return _Tethered(adjusted(self._own(recipe), {"pull": self.pull}))
 
 
@@ -56,7 +56,7 @@ class LocalLayers(Method):
 
     withholds = True
 
-    def for_model(self, module: nn.Module, recipe: Recipe, last_layer: str | None) -> "Personal":
+    def for_model(self, module: nn.Module, recipe: Recipe, last_layer: str | None) -> Personal:
         network, prefixes = Network(module), tuple(f"{name}." for name in self._names(module, last_layer))
         kept = {name for name in network.parameters if name.startswith(prefixes)}
         if not kept or kept == network.parameters.keys():

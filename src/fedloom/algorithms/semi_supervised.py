@@ -29,7 +29,7 @@ class Beliefs(Record):
     guessed: Tensor  # the model's probability of each class
     confidence: Tensor  # its probability of the class that it chooses
 
-    def towards(self, other: "Beliefs") -> "Beliefs":
+    def towards(self, other: Beliefs) -> Beliefs:
         return Beliefs(
             *(new.lerp(old, _MEMORY) for old, new in zip(vars(self).values(), vars(other).values(), strict=True))
         )

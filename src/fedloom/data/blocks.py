@@ -34,7 +34,7 @@ class Block:
     places: Array
 
     @classmethod
-    def of(cls, rows: Sequence[Sequence[str | None]], places: Sequence[int]) -> "Block":
+    def of(cls, rows: Sequence[Sequence[str | None]], places: Sequence[int]) -> Block:
         return cls(
             [pa.array([cell or None for cell in cells], pa.string()) for cells in zip(*rows, strict=True)],
             np.array(places),
@@ -46,7 +46,7 @@ class Block:
     def sample(self, column: int) -> list[str | None]:
         return self.columns[column][prose.spaced(len(self.places))].to_pylist()
 
-    def keeping(self, kept: Array) -> "Block":
+    def keeping(self, kept: Array) -> Block:
         return self if kept.all() else Block([column.filter(kept) for column in self.columns], self.places[kept])
 
 

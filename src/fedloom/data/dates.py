@@ -35,7 +35,7 @@ class Candidates:
     seconds: dict[bool, Array]  # by whether the day comes first
 
     @classmethod
-    def of(cls, cells: pa.Array) -> "Candidates":
+    def of(cls, cells: pa.Array) -> Candidates:
         parts = pc.extract_regex(cells, _TIME)
 
         def field(name: str) -> pa.Array:

@@ -159,7 +159,7 @@ def _blocks(
                 places = candidates[~np.isin(candidates, list(odd))][: len(batch)]
                 place = int(places[-1])
                 filled = np.flatnonzero(batch.column(0).is_valid())
-                last_data_row = places[filled[-1]] if len(filled) else last_data_row
+                last_data_row = int(places[filled[-1]]) if len(filled) else last_data_row
                 check_odd_rows(last_data_row)
                 yield Block(batch.columns, places)
     except (pa.ArrowInvalid, UnicodeError) as error:

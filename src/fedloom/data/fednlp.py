@@ -105,7 +105,7 @@ def _columns(path: Path, file: Any, attributes: dict[str, Any], ids: list[int]) 
 
     if "context_X" in file:
         contexts, texts = read("context_X"), read("Y_answer") if "Y_answer" in file else [None] * len(ids)
-        answers = Answers.placed(map(_answer, contexts, read("Y"), texts))
+        answers = Answers.placed(map(_answer, contexts, read("Y"), texts, strict=False))
         named = {"id": text_of(read("question_ids"))} if "question_ids" in file else {}
         questions = text_of(read("question_X"))
         return "question-answering", {**named, "question": questions, "context": text_of(contexts), "answers": answers}

@@ -27,7 +27,7 @@ class Candidates:
     fits: dict[str, Array]  # by decimal mark
 
     @classmethod
-    def of(cls, cells: pa.Array) -> "Candidates":
+    def of(cls, cells: pa.Array) -> Candidates:
         cells = pc.utf8_normalize(cells, "NFKC")
         for pattern, replacement in (
             ("\N{MINUS SIGN}|^\N{EN DASH}", "-"),

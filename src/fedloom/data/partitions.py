@@ -1,7 +1,5 @@
 """Ways to deal training rows to clients. Each uses every row once and leaves no client empty."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
@@ -132,7 +130,7 @@ class EqualDirichlet(Dealt):
                 shares = np.diff([0, *ends, len(rows)])
                 owners[rows] = np.repeat(has_room, shares)
                 sizes[has_room] += shares
-            best = (sizes.min(), owners) if sizes.min() > best[0] else best
+            best = (int(sizes.min()), owners) if sizes.min() > best[0] else best
             if best[0] >= len(labels) / count / 2:
                 break
         return best[1]
@@ -152,7 +150,7 @@ class LabelMix(Dealt):
             size = len(labels) // count + (client < len(labels) % count)
             taken = np.minimum(rng.multinomial(size, _dirichlet(concentration, rng)), left)
             if shortfall := size - taken.sum():  # a class ran dry: the others fill in, by what they have left
-                taken += rng.multivariate_hypergeometric(left - taken, shortfall)
+                taken += rng.multivariate_hypergeometric(left - taken, int(shortfall))
             left -= taken
             dealt.append(np.repeat(np.arange(len(left)), taken))
         clients = np.repeat(np.arange(count), [len(part) for part in dealt])

@@ -90,7 +90,7 @@ def _preprocessed(table: Table, reference: str, options: Options) -> Table:
             raise table.error_at(row, f"data.preprocess gave {type(result).__name__}. Return the row, as a dict.")
         rows.append(result)
     after = {name: [row.get(name) for row in rows] for name in dict.fromkeys(name for row in rows for name in row)}
-    same = [name for name in after if name in before and all(map(_is_same, before[name], after[name]))]
+    same = [name for name in after if name in before and all(map(_is_same, before[name], after[name], strict=False))]
     changed: dict[str, Column] = {str(name): column_of(values) for name, values in after.items() if name not in same}
     source = dataclasses.replace(table.sources[0], task=None)
     made = typed(Table.of(changed, source), options, None).columns

@@ -151,7 +151,7 @@ def _compact(values: list[Any]) -> Any:
         return values
     try:
         return np.array(values, np.float64)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         return values
 
 

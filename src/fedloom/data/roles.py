@@ -179,5 +179,5 @@ def _is_quantity(table: Table, label: str, has_images: bool) -> bool:
         return False
     span = distinct[-1] - distinct[0] + 1
     if len(distinct) <= _FEW_CLASSES:  # codes run without holes; a grade or a count usually has some
-        return len(distinct) > 10 and span > len(distinct)
+        return len(distinct) > 10 and bool(span > len(distinct))
     return not (distinct[0] in (0, 1) and span == len(distinct) and len(values) >= 5 * len(distinct))

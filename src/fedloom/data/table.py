@@ -1,7 +1,5 @@
 """Typed columns that remember which file and row they came from."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 import unicodedata

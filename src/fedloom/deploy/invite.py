@@ -72,7 +72,7 @@ class Invite:
         return _HEADER + tomli_w.dumps(values | vars(self.terms), multiline_strings=True)
 
     @classmethod
-    def parse(cls, text: str) -> "Invite":
+    def parse(cls, text: str) -> Invite:
         file = validate(_File, tomllib.loads(text))
         if file.broker is None:
             route = Route(Address.parse(file.server or "", GRPC_PORT))
@@ -89,7 +89,7 @@ class Invite:
         return invite
 
     @classmethod
-    def read(cls, path: Path) -> "Invite":
+    def read(cls, path: Path) -> Invite:
         if not path.is_file():
             raise FedloomError(f"The invite {path} does not exist. Check the path.")
         try:

@@ -23,7 +23,7 @@ class Route:
     proxy: str | None = None
 
     @classmethod
-    def to_broker(cls, broker: str, tls: bool, secret: str) -> "Route":
+    def to_broker(cls, broker: str, tls: bool, secret: str) -> Route:
         return cls(Address.parse(broker, broker_port(tls)), secret, tls)
 
     def dial(self, credentials: Credentials) -> Link:

@@ -12,7 +12,7 @@ from torch import nn
 from fedloom import seeds
 from fedloom.algorithms.base import Algorithm, Situation
 from fedloom.data.partitions import Population
-from fedloom.engine import defaults, fine_tuning, hardware, private_runs
+from fedloom.engine import defaults, fine_tuning, hardware, private_defaults, private_runs
 from fedloom.engine.building import build_model
 from fedloom.engine.dataset import Dataset
 from fedloom.engine.leaks import Planted
@@ -80,18 +80,20 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) 
     check_cohort(parts, None if is_site else job.clients.per_round)
     rows = private_runs.public_rows(job, dataset.rows["train"])
     module, model = build_model(loaded, parts, task, rows)
-    if job.privacy.dp:
-        private_runs.check_model(module)
     is_text, is_pretrained = isinstance(task, TextTask), isinstance(module, Adapter)
-    sample = (not is_text and dataset.examples.get("train")) or task.blank(_TRIAL_ROWS)
+    sample = (not (is_text or job.privacy.dp) and dataset.examples.get("train")) or task.blank(_TRIAL_ROWS)
     trial = task.batch(sample, np.arange(_TRIAL_ROWS) % len(sample), _CPU)
     has_gaps = "labeled" in dataset.rows
     trial = trial._replace(targets=trial.targets.clamp(min=0)) if has_gaps else trial
     check_fit(module, trial, task)
+    if job.privacy.dp:
+        private_runs.check_model(module, task, trial)
     job = job.model_copy(update={"model": model, "stop": _stop(job, task)})
     last_layer = find_last_layer(module, trial, task) if isinstance(task.target, Classes) else None
     check_last_layer(parts, last_layer)
     counted = count_work(module, trial, task)
+    if job.privacy.hides_rows:
+        job = private_defaults.record_level(job, task.name, rows, algorithm.server_gain())
     job, algorithm = _suited(job, algorithm, dataset, module)
     parts = dataclasses.replace(parts, algorithm=algorithm)
     if fine_tuning.applies(job):
@@ -118,7 +120,7 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) 
             'the model\'s last layer is frozen or not linear, so it cannot be fitted. Set model.head = "random".'
         )
     recipe = _recipe(job, parts, held=head_names(module, str(last_layer)) if head == "fixed" else ())
-    if guarantee and guarantee.clip and not job.privacy.hides_clients:
+    if guarantee and guarantee.clip and job.privacy.hides_rows:
         recipe = dataclasses.replace(
             recipe, private=PrivateSteps(guarantee.releases, *guarantee.mechanism, guarantee.clip)
         )

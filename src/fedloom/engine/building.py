@@ -22,7 +22,9 @@ def build_model(loaded: LoadedJob, parts: Parts, task: Task, rows: int) -> tuple
     shape, outputs = task.features.shape, task.target.outputs
     if own is None:
         if part.name == "auto":
-            part = Part.model_validate(defaults.model(task, rows) | part.parameters)
+            part = Part.model_validate(
+                defaults.model(task, rows, bool(parts.job.privacy.dp and not part.parameters)) | part.parameters
+            )
         architecture = loaded.configure("model", part, architecture_of(part.name))
         if isinstance(architecture, Pretrained):
             architecture = fine_tuning.suited(part.name, architecture, parts.job, task, parts.algorithm, rows)

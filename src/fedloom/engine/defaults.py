@@ -29,7 +29,7 @@ def stops_early(job: Job) -> bool:
 
 def algorithm(job: Job) -> Part:
     """Momentum on the server closes most of the gap to pooled training, but would multiply a rate set by hand."""
-    if _is_by_hand(job.train) or job.train.momentum or job.train.nesterov:
+    if is_by_hand(job.train) or job.train.momentum or job.train.nesterov or job.privacy.hides_rows:
         return Part(name="fedavg")
     if fine_tuning.applies(job):
         return Part(name="fedopt" if job.train.recipe == "fednlp" else "fedavg")
@@ -55,7 +55,7 @@ def longest_image_side(model: Part | None, own: bool) -> int:
     return 224 if own or (model is not None and model.name.startswith(("resnet18", "resnet50", "hf:"))) else 48
 
 
-def model(task: Task, rows: int) -> dict[str, Any]:
+def model(task: Task, rows: int, is_private: bool = False) -> dict[str, Any]:
     if isinstance(task, TextTask):
         return {
             "name": default_name(task.name, task.features.is_foreign) if isinstance(task.features, Subwords) else "lstm"
@@ -63,6 +63,8 @@ def model(task: Task, rows: int) -> dict[str, Any]:
     shape = task.features.shape
     if task.name == "image-classification" and len(shape) == 3 and min(shape[1:]) >= 6:
         return {"name": "resnet8"}
+    if is_private:  # noise grows with the number of weights
+        return {"name": "mlp", "hidden": [128]} if rows > _SMALL_TABLE else {"name": "linear"}
     if rows > _SMALL_TABLE:
         return {"name": "mlp", "hidden": [128, 128], "dropout": 0.1}
     return {"name": "mlp", "hidden": [256], "dropout": 0.1 if task.name == "tabular-regression" else 0.5}
@@ -70,7 +72,7 @@ def model(task: Task, rows: int) -> dict[str, Any]:
 
 def with_own_training(job: Job, own: dict[str, Any]) -> Job:
     """`own` are an algorithm's defaults for [train]."""
-    if _is_by_hand(job.train):
+    if is_by_hand(job.train):
         return job
     taken = ("epochs", "steps") if job.train.epochs or job.train.steps else ()
     train = job.train.filled(**{key: value for key, value in own.items() if key not in taken})
@@ -81,9 +83,9 @@ def training(job: Job, task: Task, method: Algorithm, rows: int, products: int) 
     """Fills in [train], `rounds` and `eval_every`. `products` are the model's multiply-adds for one row."""
     train, clients, cohort = job.train, job.clients.count or 1, job.clients.per_round or 1
     images, regression = task.name == "image-classification", task.name == "tabular-regression"
-    if not train.steps and (_is_by_hand(train) or train.batch_size):
+    if not train.steps and (is_by_hand(train) or train.batch_size):
         train = train.filled(epochs=1)
-    if _is_by_hand(train):  # whoever names an optimiser or its rate means the plain one
+    if is_by_hand(train):  # whoever names an optimiser or its rate means the plain one
         train = train.filled(momentum=0.9 * train.nesterov, weight_decay=0.0, clip_gradient=0.0, schedule="constant")
         train = train.filled(batch_size=32)
     train = train.filled(
@@ -110,7 +112,7 @@ def training(job: Job, task: Task, method: Algorithm, rows: int, products: int) 
     return job.filled(eval_every=math.ceil((job.rounds or planned) / (5 if images else 10)))
 
 
-def _is_by_hand(train: Train) -> bool:
+def is_by_hand(train: Train) -> bool:
     return train.optimizer is not None or train.lr is not None
 
 

@@ -22,7 +22,7 @@ class Health(Record):
     symptom: str = ""
     exploded: bool = False
 
-    def after(self, accounts: Accounts) -> "Health":
+    def after(self, accounts: Accounts) -> Health:
         if not accounts.used and NOT_FINITE in accounts.left_out.values():
             return self._worse(len(accounts.left_out), "the clients' updates held NaN or infinity", self.exploded)
         if not accounts.used and accounts.left_out:
@@ -58,7 +58,7 @@ class Health(Record):
             "Try another train.lr, and check that the labels fit the inputs."
         )
 
-    def _worse(self, replies: int, symptom: str, exploded: bool) -> "Health":
+    def _worse(self, replies: int, symptom: str, exploded: bool) -> Health:
         return self.replace(
             bad_rounds=self.bad_rounds + 1, bad_replies=self.bad_replies + replies, symptom=symptom, exploded=exploded
         )

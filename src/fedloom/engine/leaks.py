@@ -71,7 +71,7 @@ class Planted:
     seed: int
 
     @classmethod
-    def of(cls, task: Task, settings: Canaries, seed: int) -> "Planted":
+    def of(cls, task: Task, settings: Canaries, seed: int) -> Planted:
         if not isinstance(task, NextWord):
             raise JobError(f"privacy.canaries is for language-modeling, not {task.name}. Use privacy.audit.")
         if settings.length > task.features.max_length:

@@ -1,9 +1,11 @@
 """Settles privacy.dp for a job: its defaults, its noise, and what it cannot be combined with."""
 
+import copy
 import logging
 import math
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
@@ -14,6 +16,9 @@ from fedloom.job.settings import JobError
 from fedloom.privacy.accounting import calibrated
 from fedloom.privacy.guarantee import ClientLevel, Guarantee, RecordLevel
 from fedloom.runs.folder import RunFolder
+from fedloom.tasks.examples import Batch
+from fedloom.tasks.task import Task
+from fedloom.training.network import Network
 
 log = logging.getLogger("fedloom")
 
@@ -70,12 +75,22 @@ def public_rows(job: Job, rows: int) -> int:
     return NOMINAL_ROWS * (job.clients.count or 1) if job.privacy.hides_clients else rows
 
 
-def check_model(module: nn.Module) -> None:
+def check_model(module: nn.Module, task: Task, trial: Batch) -> None:
     for name, layer in module.named_modules():
         if isinstance(layer, _BatchNorm) or (isinstance(layer, _NormBase) and layer.track_running_stats):
             raise JobError(
                 f"the model's layer {name!r} is a {type(layer).__name__}, whose statistics get no noise under "
                 'privacy.dp. Use GroupNorm or LayerNorm; in a built-in model, set model.norm = "group" or "layer".'
+            )
+    if (
+        names := (network := Network(module)).buffer_names + network.counter_names
+    ) and trial.inputs.is_floating_point():
+        used = copy.deepcopy(module).train()
+        task.outputs(used, trial.inputs.contiguous() + 1, trial.targets)
+        for name in (name for name in names if not torch.equal(module.get_buffer(name), used.get_buffer(name))):
+            raise JobError(
+                f"the model's buffer {name!r} changes in training, but gets no noise under privacy.dp. "
+                "Make it a parameter or a constant."
             )
 
 
@@ -83,11 +98,8 @@ def settled(job: Job, task: str, rows: int, parameters: int | None) -> tuple[Job
     """`job` has its other defaults. `rows` are those of all clients here. A site gives no `parameters`."""
     clients, cohort, train = job.clients.count or 1, job.clients.per_round or 1, job.train
     job = _with_dp(job, rounds=job.rounds)
-    assert job.privacy.dp and train.batch_size
-    if job.privacy.dp.level == "record":
-        if task.startswith("tabular") and train.augment != "none":
-            raise JobError("a table's views mix rows, which record-level noise does not cover. Remove train.augment.")
-        job = _with_dp(job, rate=min(1.0, float(f"{train.batch_size * clients / rows:.3g}")), clip=1.0)
+    if job.privacy.hides_rows and task.startswith("tabular") and train.augment != "none":
+        raise JobError("a table's views mix rows, which record-level noise does not cover. Remove train.augment.")
     dp = job.privacy.dp
     assert dp and dp.rounds
     if dp.rate and dp.clip:

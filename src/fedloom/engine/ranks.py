@@ -103,7 +103,7 @@ def _lead(
     return finished
 
 
-def _work(ranks: "Ranks", loaded: LoadedJob, parts: Parts) -> Finished:
+def _work(ranks: Ranks, loaded: LoadedJob, parts: Parts) -> Finished:
     with keeping_freed_memory():
         while not isinstance(request := codec.decode(ranks.receive(0)), Failure | RankResult):
             result: Any = None

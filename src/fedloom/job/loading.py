@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from fedloom import plugins
 from fedloom.errors import FedloomError, suggest
@@ -19,15 +19,13 @@ CODE_KEYS = ("model.name", "algorithm.name", "train.loss", "train.step", "data.p
 FILE_KEYS = ("data.image_folder", "model.vectors", "clients.partition.file")
 _PARTS = ("model", "algorithm", "clients.partition", "clients.faulty", "aggregation.rule", "personal")
 
-S = TypeVar("S", bound=Settings)
-
 
 @dataclass(frozen=True)
 class LoadedJob:
     job: Job
     leftovers: frozenset[str]  # parameters of a part whose name an override has changed
 
-    def configure(self, key: str, part: Part, kind: type[S]) -> S:
+    def configure[S: Settings](self, key: str, part: Part, kind: type[S]) -> S:
         """Builds a part from its table. Leftovers that the part does not take are dropped."""
         return validate(kind, self.parameters(key, part, list(kind.model_fields)), key)
 

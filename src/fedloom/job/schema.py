@@ -260,6 +260,10 @@ class Privacy(Settings):
     canaries: Canaries | None = None
 
     @property
+    def hides_rows(self) -> bool:
+        return self.dp is not None and self.dp.level == "record"
+
+    @property
     def hides_clients(self) -> bool:
         return self.dp is not None and self.dp.level != "record"
 

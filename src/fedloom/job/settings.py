@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import Any, Self, TypeVar, get_args, get_origin
+from typing import Any, Self, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
@@ -35,14 +35,11 @@ class Part(Settings):
         return dict(self.model_extra or {})
 
 
-S = TypeVar("S", bound=BaseModel)
-
-
 class JobError(FedloomError):
     """A mistake in the job. Whoever knows the job's file name puts it in front."""
 
 
-def validate(kind: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
+def validate[S: BaseModel](kind: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
     try:
         return kind.model_validate(dict(values))
     except ValidationError as error:

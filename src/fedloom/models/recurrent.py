@@ -22,7 +22,7 @@ class Lstm(Architecture):
     pooling: Literal["max", "attention", "last"] | None = None
     vectors: str | None = None
 
-    def suited(self, task: str) -> "Lstm":
+    def suited(self, task: str) -> Lstm:
         if task not in ("text-classification", "sequence-tagging", "language-modeling"):
             raise JobError(f'model.name = "lstm" cannot do {task}. Use an hf: model, or leave the model out.')
         if self.pooling and task != "text-classification":

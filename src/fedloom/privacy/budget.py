@@ -35,5 +35,5 @@ def read_releases(path: Path) -> Counter[Mechanism]:
     try:
         entries = json.loads(path.read_bytes()) if path.exists() else []
         return Counter({Mechanism(float(own["rate"]), float(own["noise"])): int(own["releases"]) for own in entries})
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise FedloomError(f"{path} is damaged. It records the privacy that has been spent, so restore it.") from None

@@ -31,7 +31,7 @@ class Split:
     names: list[str] | None  # None where the strata are ranges of a number
 
     @classmethod
-    def of(cls, population: Population, strata: Array, names: list[str] | None) -> "Split":
+    def of(cls, population: Population, strata: Array, names: list[str] | None) -> Split:
         return cls(population.owners(), strata, names)
 
 

@@ -28,7 +28,7 @@ class Call(Record):
     ratios: Tensor | None = None  # for the ratio loss
     clip: float | None = None  # under client-level DP
 
-    def for_clients(self, clients: list[int]) -> "Call":
+    def for_clients(self, clients: list[int]) -> Call:
         own, versions = self.own_messages, self.state_versions
         return self.replace(
             own_messages={client: own[client] for client in clients if client in own},

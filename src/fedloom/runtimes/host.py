@@ -64,7 +64,7 @@ class Workload:
     boosts: Mapping[int, float] = field(default_factory=dict)  # on the changes of simulated faulty clients
     is_site: bool = False  # its replies stay as they are sent
 
-    def on(self, device: str) -> "Workload":
+    def on(self, device: str) -> Workload:
         return dataclasses.replace(self, execution=dataclasses.replace(self.execution, device=torch.device(device)))
 
     def recipe_at(self, round: int, ratios: Tensor | None = None) -> Recipe:

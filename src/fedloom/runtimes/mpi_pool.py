@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 class MpiPool:
     shares_disk = False
 
-    def __init__(self, ranks: "Ranks") -> None:
+    def __init__(self, ranks: Ranks) -> None:
         self._ranks, self.count = ranks, ranks.size - 1
         self._owing: list[int] = []
 

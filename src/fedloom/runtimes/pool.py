@@ -39,7 +39,7 @@ class Failure(Record):
     expected: bool
 
     @classmethod
-    def of(cls, error: Exception) -> "Failure":
+    def of(cls, error: Exception) -> Failure:
         return cls(str(error), "".join(traceback.format_exception(error)), isinstance(error, FedloomError))
 
 

@@ -22,7 +22,7 @@ class Parcel:
     spans: list[tuple[int, int]]
 
     @classmethod
-    def pack(cls, content: Any, path: Path) -> "Parcel":
+    def pack(cls, content: Any, path: Path) -> Parcel:
         code, buffers = pack_code(content)
         spans = []
         with writing(path), path.open("wb") as file:

@@ -115,7 +115,7 @@ class Workers:
     def _watching(self, worker: int) -> Iterator[None]:
         try:
             yield
-        except (ConnectionError, EOFError):
+        except ConnectionError, EOFError:
             raise self._death(worker) from None
 
     def _death(self, worker: int) -> FedloomError:
@@ -148,7 +148,7 @@ def _serve(
             try:
                 serve = serve or (payload if callable(payload) else payload.unpack())(index)
                 _send(channel, serve(_receive(channel)))
-            except (ConnectionError, EOFError):
+            except ConnectionError, EOFError:
                 raise
             except Exception as error:
                 if serve is None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from fedloom.data.table import column_key
 from fedloom.errors import suggest
@@ -12,7 +12,6 @@ from fedloom.tasks.features import CategoryColumn, Features, ImageFeatures, Numb
 from fedloom.tasks.layout import Layout
 from fedloom.tasks.targets import Values
 
-Scaled = TypeVar("Scaled", NumberColumn, ImageFeatures, Values)
 _ALL_OTHERS = "*"
 
 
@@ -42,7 +41,7 @@ def as_declared(features: Features, layout: Layout, data: Data) -> Features:
     )
 
 
-def with_range(scaled: Scaled, column: str, data: Data) -> Scaled:
+def with_range[Scaled: (NumberColumn, ImageFeatures, Values)](scaled: Scaled, column: str, data: Data) -> Scaled:
     """The range's ends come to lie two deviations from its middle."""
     if (bounds := declaration(data.ranges, column)) is None:
         return scaled

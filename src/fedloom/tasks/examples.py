@@ -27,7 +27,7 @@ class Ragged(Record):
     starts: Array
 
     @classmethod
-    def of(cls, sequences: Sequence[Sequence[Any]]) -> "Ragged":
+    def of(cls, sequences: Sequence[Sequence[Any]]) -> Ragged:
         starts = np.cumsum([0, *map(len, sequences)])
         return cls(np.array(list(chain.from_iterable(sequences)), np.int32), starts)
 
@@ -37,7 +37,7 @@ class Ragged(Record):
     def __getitem__(self, index: int) -> Array:
         return self.values[self.starts[index] : self.starts[index + 1]]
 
-    def then(self, more: "Ragged") -> "Ragged":
+    def then(self, more: Ragged) -> Ragged:
         starts = np.concatenate([self.starts, self.starts[-1] + more.starts[1:]])
         return Ragged(np.concatenate([self.values, more.values]), starts)
 

@@ -1,7 +1,5 @@
 """How input columns become a model's input. `encode` runs once for a table, and `tensor` for each batch."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property

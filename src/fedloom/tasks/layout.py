@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Literal, TypeVar
+from typing import Literal
 
 import numpy as np
 
@@ -11,8 +11,6 @@ from fedloom.data.table import Dates, Lists, Pictures, Table, Text, column_key
 from fedloom.data.units import unit_of
 from fedloom.job.schema import TEXT_TASKS, Data, TaskName
 from fedloom.messages import Record
-
-T = TypeVar("T", bound=Hashable)
 
 
 class Field(Record):
@@ -125,5 +123,5 @@ def _agreed(fields: Sequence[Field]) -> Field:
     return Field(_commonest(field.name for field in fields), kind, shape, unit)
 
 
-def _commonest(values: Iterable[T]) -> T:
+def _commonest[T: Hashable](values: Iterable[T]) -> T:
     return Counter(values).most_common(1)[0][0]

@@ -45,7 +45,7 @@ class OwnTarget(ByRow):
     kind: Literal["own"] = "own"
 
     @classmethod
-    def load(cls, column: str, reference: str) -> "OwnTarget":
+    def load(cls, column: str, reference: str) -> OwnTarget:
         kind = plugins.load(reference)
         if not (inspect.isclass(kind) and issubclass(kind, OwnTask)):
             raise FedloomError(f"{reference} should be a subclass of fedloom.OwnTask.")

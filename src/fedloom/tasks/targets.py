@@ -1,7 +1,5 @@
 """What a model is to predict: its targets, its loss, and its scores as sums that add up over owners of rows."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache

@@ -68,6 +68,7 @@ class Learner:
         end = network.read()
         changes = Changes([DenseBlock(end.parameters.sub_(lesson.weights.parameters)[None])], torch.device("cpu"))
         statistics = lesson.weights.statistics_until(end.buffers, end.counters)
+        statistics = torch.zeros_like(statistics) if own.private else statistics  # buffers get no noise
         return summarise(lesson, batches, LazyVector(changes, 0), statistics, losses, memory)
 
     def _descend(self, lesson: Lesson, batches: list[Array]) -> tuple[list[float], Memory | None]:

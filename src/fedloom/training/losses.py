@@ -18,7 +18,7 @@ _RIVALRY = 0.8
 
 @dataclass(frozen=True)
 class ClassLoss:
-    def for_rows(self, targets: Array, classes: int) -> "ClassLoss":
+    def for_rows(self, targets: Array, classes: int) -> ClassLoss:
         """The loss of whoever holds rows with these targets."""
         return self
 
@@ -44,7 +44,7 @@ class BalancedSoftmax(ClassLoss):
 
     offsets: Tensor | None = dataclasses.field(default=None, compare=False)
 
-    def for_rows(self, targets: Array, classes: int) -> "BalancedSoftmax":
+    def for_rows(self, targets: Array, classes: int) -> BalancedSoftmax:
         counts = np.bincount(targets, minlength=classes).clip(min=_LEAST_COUNT)
         return dataclasses.replace(self, offsets=torch.from_numpy(np.log(counts)).float())
 

@@ -50,7 +50,7 @@ class Network:
         for tensor in self.parameters.values():
             tensor.data = tensor.new_zeros(()).expand(tensor.shape)
 
-    def allocate(self) -> "Network":
+    def allocate(self) -> Network:
         for tensor in self.parameters.values():
             tensor.data = tensor.new_empty(tensor.shape) if 0 in tensor.stride() else tensor.data
         return self

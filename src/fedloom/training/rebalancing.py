@@ -23,7 +23,7 @@ class Head:
     def __call__(self, features: Tensor) -> Tensor:
         return functional.linear(features, self.weight, self.bias)
 
-    def scaled(self, factors: Tensor) -> "Head":
+    def scaled(self, factors: Tensor) -> Head:
         return Head(self.weight * factors[:, None], None if self.bias is None else self.bias * factors)
 
 

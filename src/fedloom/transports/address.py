@@ -15,7 +15,7 @@ class Address:
     port: int
 
     @classmethod
-    def parse(cls, text: str, port: int) -> "Address":
+    def parse(cls, text: str, port: int) -> Address:
         """HOST, HOST:PORT, an IPv6 address or [IPV6]:PORT. `port` is the default."""
         host = text.strip()
         if found := re.fullmatch(r"(\[.*\]|[^:]*):([0-9]{1,5})", host):

@@ -47,7 +47,7 @@ class _GrpcLink(Link):
     def _next_chunk(self) -> bytes:
         try:
             return next(self.incoming)
-        except (StopIteration, grpc.RpcError):
+        except StopIteration, grpc.RpcError:
             raise LinkClosed("the connection was lost") from None
 
 

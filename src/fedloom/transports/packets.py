@@ -34,7 +34,7 @@ class Packet:
         return body + _tag(key, body)
 
     @classmethod
-    def unpack(cls, data: bytes, key: bytes) -> "Packet | None":
+    def unpack(cls, data: bytes, key: bytes) -> Packet | None:
         """None unless a holder of `key` made it. So what outsiders publish or alter counts as lost."""
         body = memoryview(data)[:-_TAG_BYTES]
         if len(body) < _HEADER.size or not hmac.compare_digest(data[-_TAG_BYTES:], _tag(key, body)):

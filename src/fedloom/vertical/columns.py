@@ -31,7 +31,7 @@ class Columns:
     categories: list[CategoryColumn]  # rarer names and gaps have no input of their own
 
     @classmethod
-    def learn(cls, data: Data, table: Table) -> "Columns":
+    def learn(cls, data: Data, table: Table) -> Columns:
         glance, categorical = table.take(slice(1)), set(map(table.find, data.categorical or ()))
         spelt = [str(table.find(name)) for name in data.input or ()]
         fields = [describe_column(table, glance, name, name in categorical) for name in spelt]
@@ -77,7 +77,7 @@ class Columns:
         sample = encoded[:: max(1, len(encoded) // _SAMPLE_ROWS)]
         values = np.nan_to_num(sample.astype(np.float64))
         is_varied = np.ptp(values, axis=0) > 0
-        varied = sum(is_varied[place].any() for _, place in self._places())
+        varied = sum(bool(is_varied[place].any()) for _, place in self._places())
         if varied < 2:
             return varied
         spectrum = np.linalg.svd(values[:, is_varied] - values[:, is_varied].mean(0), compute_uv=False)

@@ -36,7 +36,7 @@ class Holding:
     digest: Callable[[], str]
 
     @classmethod
-    def read(cls, key: str, source: Any, data: Data, needs_ids: bool = True) -> "Holding":
+    def read(cls, key: str, source: Any, data: Data, needs_ids: bool = True) -> Holding:
         """`source` is a data frame, or names files. `key` stands for it in messages."""
         options = Options(data, text_columns(data, None))
         paths = [source] if isinstance(source, str | os.PathLike) else source
@@ -48,7 +48,7 @@ class Holding:
         data = _with_roles(data, loaded.table)
         return cls(data, loaded.table, read_ids(loaded.table, str(data.id)), loaded.digest)
 
-    def labelled(self, keeps_all: bool) -> "Holding":
+    def labelled(self, keeps_all: bool) -> Holding:
         """With its labels checked. Rows without one are set aside, unless it `keeps_all`."""
         data, options = self.data, Options(self.data)
         if not data.has_classes and isinstance(text := self.table.column(str(data.label)), Text) and not text.problem:

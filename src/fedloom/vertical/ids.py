@@ -32,7 +32,7 @@ class Spelling:
     length: int  # the commonest
 
     @classmethod
-    def of(cls, ids: Sequence[str]) -> "Spelling":
+    def of(cls, ids: Sequence[str]) -> Spelling:
         lines = "\n".join(ids)
         traits = frozenset(name for name, pattern in _TRAITS.items() if re.search(pattern, lines, re.MULTILINE))
         lengths = Counter(map(len, ids))

@@ -38,7 +38,7 @@ class Query:
     inputs: Array
 
     @classmethod
-    def read(cls, part: ModelPart, purpose: Purpose, source: Any, changes: dict[str, Any]) -> "Query":
+    def read(cls, part: ModelPart, purpose: Purpose, source: Any, changes: dict[str, Any]) -> Query:
         leads, target = part.party == part.parties[0], part.target
         is_alone = purpose == "predict" and not leads and target is not None
         holding = Holding.read(f"{part.party}'s rows", source, part.data(changes), needs_ids=not is_alone)

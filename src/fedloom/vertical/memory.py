@@ -28,7 +28,7 @@ class PartyMemory(Record):
     history: tuple[dict[str, Any], ...] = ()  # at the leader
 
     @staticmethod
-    def read(private: Path, identity: dict[str, Any]) -> "PartyMemory | None":
+    def read(private: Path, identity: dict[str, Any]) -> PartyMemory | None:
         """None also for a run with other rows that never got past aligning."""
         memory: PartyMemory | None = codec.read(path) if (path := private / "memory").exists() else None
         if memory and memory.identity != identity and max(memory.states):

@@ -79,7 +79,7 @@ class Method(Settings):
         """At the leader: each row's logits, or its scaled number. The others get nothing of use."""
         raise NotImplementedError
 
-    def for_one_party(self) -> "Method":
+    def for_one_party(self) -> Method:
         return self
 
     def facts(self, state: Tensors) -> dict[str, int]:

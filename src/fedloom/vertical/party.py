@@ -45,7 +45,7 @@ class Party:
     test: Holding | None
 
     @classmethod
-    def read(cls, plan: Plan, name: str, train: Any, test: Any) -> "Party":
+    def read(cls, plan: Plan, name: str, train: Any, test: Any) -> Party:
         """Refuses all that a party can find wrong by itself."""
         method, data = plan.method, plan.data_of(name)
         own = Holding.read(f"parties.{name}.train", train, data)
@@ -81,7 +81,7 @@ class Party:
         files = {"train": self.train, "test": self.test}
         return {f"parties.{self.name}.{key}": own.digest() for key, own in files.items() if own}
 
-    def take_part(self, post: Post, private: Path, journal: Journal | None = None) -> "Outcome":
+    def take_part(self, post: Post, private: Path, journal: Journal | None = None) -> Outcome:
         with post.sharing_objections():
             return _Run(self, post, private, journal).finish()
 

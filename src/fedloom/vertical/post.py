@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +18,6 @@ COORDINATOR = "coordinator"
 _FRACTION_BITS = 40
 _MOST_ADDEND = 2.0**17  # so that 64 parties cannot overflow
 
-L = TypeVar("L", bound=Letter)
 Deliver = Callable[[str, Letter, bytes], None]  # to whom, what, and its encoding
 Fetch = Callable[[], tuple[str, bytes]]  # waits for a letter, and says from whom; EOFError once all have finished
 
@@ -36,7 +35,7 @@ class Post:
         self._deliver, self._fetch = deliver, fetch
         self._waiting: dict[str, deque[Letter]] = defaultdict(deque)
 
-    def alone(self) -> "Post":
+    def alone(self) -> Post:
         """For a meeting of this party with nobody."""
         return Post(self.name, [self.name], self._deliver, self._fetch)
 
@@ -46,7 +45,7 @@ class Post:
             self.bytes_sent += len(data)
             self._deliver(name, letter, data)
 
-    def receive(self, sender: str, *kinds: type[L]) -> L:
+    def receive[L: Letter](self, sender: str, *kinds: type[L]) -> L:
         while not self._waiting[sender]:
             name, data = self._fetch()
             self._waiting[name].append(_opened(name, data))
@@ -60,10 +59,10 @@ class Post:
             while True:
                 _opened(*self._fetch())
 
-    def gather(self, kind: type[L]) -> dict[str, L]:
+    def gather[L: Letter](self, kind: type[L]) -> dict[str, L]:
         return {name: self.receive(name, kind) for name in self.helpers}
 
-    def announce(self, letter: Callable[[], L], kind: type[L], also: Sequence[str] = ()) -> L:
+    def announce[L: Letter](self, letter: Callable[[], L], kind: type[L], also: Sequence[str] = ()) -> L:
         """The leader makes the letter, and all parties get it."""
         if not self.leads:
             return self.receive(self.leader, kind)

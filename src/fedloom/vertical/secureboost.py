@@ -116,7 +116,7 @@ class SecureBoost(Method):
             "leaves": np.zeros((0, 2**self.depth, outputs)),
         }
 
-    def _grow(self, search: "_Search", earlier: Array) -> tuple[Array, Array, Array]:
+    def _grow(self, search: _Search, earlier: Array) -> tuple[Array, Array, Array]:
         """The tree's nodes, each row's leaf, and the leader's own splits in it."""
         nodes, places = np.full((2**self.depth - 1, 2), -1), np.zeros(len(search.inputs), np.int64)
         numbers = [itertools.count(np.count_nonzero(earlier[..., 0] == party)) for party in range(len(search.counts))]

@@ -20,7 +20,7 @@ class Moments:
     units: Array
 
     @classmethod
-    def of(cls, gradients: Array, weights: Array) -> "Moments":
+    def of(cls, gradients: Array, weights: Array) -> Moments:
         values = np.stack([gradients, weights], axis=1)
         room = np.array([[2**_GRADIENT_BITS], [2**_WEIGHT_BITS]]) - len(values)
         units = np.maximum(abs(values).sum(0), 1e-30) / room

@@ -43,7 +43,7 @@ class Spread:
     std: float | None  # over seeds; None with one
 
     @classmethod
-    def of(cls, values: Iterable[float | None]) -> "Spread | None":
+    def of(cls, values: Iterable[float | None]) -> Spread | None:
         found = [value for value in values if value is not None and math.isfinite(value)]
         return cls(statistics.fmean(found), statistics.stdev(found) if len(found) > 1 else None) if found else None
 

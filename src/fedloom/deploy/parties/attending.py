@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Literal
 
 from fedloom.crypto.masks import KeyPair, new_seed, seal, unseal
 from fedloom.deploy.protocol import Attend, Begin, Done, Offer, Parcel, Pause, Reply, Request
@@ -16,7 +16,6 @@ from fedloom.transports.link import Link
 from fedloom.vertical.letters import Letter
 from fedloom.vertical.post import COORDINATOR, Post
 
-T = TypeVar("T")
 Requests = Iterator[tuple[Link, Request]]
 
 
@@ -33,7 +32,7 @@ class Attendee:
     sent: SentLog
     say: Callable[[str], None]
 
-    def attend(self, purpose: Literal["train", "predict", "evaluate"], wait: float, role: Callable[[Post], T]) -> T:
+    def attend[T](self, purpose: Literal["train", "predict", "evaluate"], wait: float, role: Callable[[Post], T]) -> T:
         pair = KeyPair(new_seed())
         with self.connection.requests(Attend(purpose, pair.public), self._check, wait) as requests:
             link, request = next(requests)
@@ -82,7 +81,7 @@ class _Attempt:
         try:
             context = self._context(parcel.party, self._name)
             return parcel.party, unseal(self._keys[parcel.party], parcel.content, context)
-        except (KeyError, ValueError):
+        except KeyError, ValueError:
             raise FedloomError(f"A letter from {printable(parcel.party)} was changed on its way.") from None
 
     def _context(self, sender: str, receiver: str) -> bytes:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from fedloom.deploy.protocol import Attend, Begin, Done, Message, Parcel, Pause, Refused, Reply, Request, receive, send
 from fedloom.deploy.server.door import Guest
@@ -19,8 +19,6 @@ from fedloom.vertical.post import COORDINATOR, Post
 
 _MOST_BYTES = 2 << 30
 _POLL_SECONDS = 0.5
-
-T = TypeVar("T")
 
 
 class _Interrupted(Exception):
@@ -73,7 +71,7 @@ class Relay:
         except LinkClosed as error:
             self._unseat(name, seat, str(error), refuse=isinstance(error, BadFrame))
 
-    def hold(self, role: Callable[[Post], T]) -> T:
+    def hold[T](self, role: Callable[[Post], T]) -> T:
         """Plays the coordinator's role until an attempt gets through, and all parties have finished."""
         while True:
             attempt = self._begin()

@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from typing import TypeVar
 
 from fedloom.deploy.protocol import (
     MOST_BYTES,
@@ -27,9 +26,6 @@ from fedloom.version import __version__
 
 _GREETING_SECONDS = 60.0
 _SHORTEST_PAUSE, _USUAL_PAUSE, _LONGEST_PAUSE = 0.1, 1.0, 10.0
-
-M = TypeVar("M", bound=Message)
-T = TypeVar("T")
 
 
 class NoServer(FedloomError):
@@ -54,7 +50,7 @@ class Connection:
             self._sent.send(link, Enrol())
             self._membership.store(_expect(link, Enrolled).certificate)
 
-    def persist(self, attempt: Callable[[], T], seconds: float, remedy: str = "") -> T:
+    def persist[T](self, attempt: Callable[[], T], seconds: float, remedy: str = "") -> T:
         """Tries until the server answers."""
         began, has_told = time.monotonic(), False
         while True:
@@ -144,7 +140,7 @@ class Connection:
             raise
 
 
-def _expect(link: Link, kind: type[M], limit: int = 1 << 26) -> M:
+def _expect[M: Message](link: Link, kind: type[M], limit: int = 1 << 26) -> M:
     try:
         message, _ = receive(link, lambda: limit)
     except BadFrame as error:

@@ -16,7 +16,7 @@ class Enlistment(Record):
     briefings: tuple[Columns, Labels, Setup]  # enough to finish the report without the server
 
     @staticmethod
-    def read(private: Path) -> "Enlistment | None":
+    def read(private: Path) -> Enlistment | None:
         return codec.read(private / "enlistment") if (private / "enlistment").exists() else None
 
     def write(self, private: Path) -> None:

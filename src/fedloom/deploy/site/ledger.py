@@ -23,7 +23,7 @@ class Ledger:
             lines.pop()
         try:
             self._cohorts: dict[str, list[str]] = {entry["sum"]: entry["sites"] for entry in map(json.loads, lines)}
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             raise FedloomError(f"{self._path} is damaged. It guards the other sites' privacy, so restore it.") from None
 
     def cohort(self, label: str) -> list[str]:

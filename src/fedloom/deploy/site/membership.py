@@ -23,7 +23,7 @@ class Membership:
             stored = json.loads(read_secret(self._path))
             owner, ticket = (stored["site"], stored["authority"]), stored["ticket"]
             key, certificate = stored["key"].encode(), stored["certificate"].encode()
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             raise FedloomError(f"{self._path} is damaged. Restore it, or remove it and ask for a new invite.") from None
         if owner != (invite.site, invite.fingerprint):
             raise FedloomError(f"{folder} belongs to {owner[0]}, under another invite. Choose another --out.")
