@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from forked import command as command
 from PIL import Image
 from torch import nn
 
@@ -79,7 +80,8 @@ def write_job(folder, extra=""):
     return path
 
 
-def command(*arguments, **options):
+def cold_command(*arguments, **options):
+    """As a shell starts it. `command` spares the time that importing torch takes."""
     return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=250, **options)
 
 

@@ -43,10 +43,10 @@ def test_it_learns(train):
     assert train({"rounds": 30}, test=blobs(1000, seed=1)).summary["test"]["accuracy"] > 0.85
 
 
-def test_the_seed_decides_the_model(train):
-    first = sha(train())
+def test_the_seed_decides_the_model_and_scoring_does_not(train):
+    first = sha(train({"eval_every": 0}))
     torch.rand(3)
-    assert first == sha(train()) != sha(train({"seed": 1}))
+    assert first == sha(train({"eval_every": 1})) != sha(train({"seed": 1}))
 
 
 def test_workers_and_executors_agree_within_rounding(train):
@@ -74,10 +74,6 @@ def test_every_message_survives_the_codec(train, monkeypatch):
     monkeypatch.setattr(Host, "serve", lambda host, request: wire(serve(host, wire(request))))
     assert sha(train()) == expected
     assert {"Steps", "Answer"} <= set(passed) or set(passed) == {"Scoring", "Subtotal"}  # the server trains alone
-
-
-def test_scoring_does_not_change_training(train):
-    assert sha(train({"eval_every": 0})) == sha(train({"eval_every": 1}))
 
 
 def test_test_rows_do_not_reach_the_model(train):

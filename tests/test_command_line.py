@@ -2,11 +2,11 @@ import subprocess
 import sys
 
 import pytest
-from support import SHARED, command, metrics_of, needs_shared, sets, summary_of
+from support import SHARED, cold_command, command, metrics_of, needs_shared, sets, summary_of
 
 
 def test_the_demo_learns_and_fills_the_run_folder(tmp_path):
-    done = command("demo", cwd=tmp_path)
+    done = cold_command("demo", cwd=tmp_path)
     out = tmp_path / "runs" / "demo"
     assert done.returncode == 0 and "report.html" in done.stdout
     assert {path.name for path in out.iterdir()} == {

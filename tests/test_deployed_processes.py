@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 from federation import FOUR, THREE, Broker, Federation, free_port, needs_broker, until
+from forked import Forked
 from support import COMMAND, command, metrics_of, summary_of
 from test_deployment import equals_the_simulation
 
@@ -35,11 +36,14 @@ class Processes:
         self.folder, self._stack = folder, stack
 
     def start(self, *arguments, prefix=()):
-        log = self._stack.enter_context((self.folder / f"{arguments[-1]}.log").open("a"))
+        log = self.folder / f"{arguments[-1]}.log"
         environment = {k: v for k, v in os.environ.items() if "proxy" not in k.lower()} | {"GATES": str(self.folder)}
-        process = subprocess.Popen(
-            [*prefix, *COMMAND, *arguments], cwd=self.folder, stdout=log, stderr=log, env=environment
-        )
+        if prefix:
+            file, line = self._stack.enter_context(log.open("a")), [*prefix, *COMMAND, *arguments]
+            process = subprocess.Popen(line, cwd=self.folder, stdout=file, stderr=file, env=environment)
+        else:
+            log.touch()
+            process = Forked(arguments, log, log, self.folder, environment)
         self._stack.callback(process.wait)
         self._stack.callback(process.kill)
         return process

@@ -1,6 +1,4 @@
 import re
-import subprocess
-import sys
 import tomllib
 
 import pytest
@@ -26,7 +24,7 @@ def test_each_python_sample_runs(code, tmp_path):
     if "runs/demo" in code:
         assert command("demo", cwd=tmp_path).returncode == 0
     (tmp_path / "sample.py").write_text(code)
-    done = subprocess.run([sys.executable, "sample.py"], cwd=tmp_path, capture_output=True, text=True)
+    done = command("sample.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
 
 

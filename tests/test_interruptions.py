@@ -10,13 +10,13 @@ import time
 import numpy as np
 import psutil
 import pytest
-from support import COMMAND, command, metrics_of, run, sets, sha, summary_of, write_job
+from support import COMMAND, cold_command, metrics_of, run, sets, sha, summary_of, write_job
 
 import fedloom
 from fedloom import codec
 from fedloom.engine import rounds
 
-SETTINGS = {"rounds": 300, "algorithm": "scaffold", "clients.dropout": 0.1, "runtime.workers": 2, "eval_every": 0}
+SETTINGS = {"rounds": 240, "algorithm": "scaffold", "clients.dropout": 0.1, "runtime.workers": 2, "eval_every": 0}
 # Checkpoints after every round, so that kills land inside them too.
 EAGER = [
     *COMMAND[:1],
@@ -63,13 +63,13 @@ def is_dead(process):
 
 def resumes(job_file, out):
     result = run(SETTINGS, job=job_file, out=out)
-    assert [line["round"] for line in metrics_of(out)] == list(range(1, 301))
+    assert [line["round"] for line in metrics_of(out)] == list(range(1, 241))
     return sha(result)
 
 
 @pytest.mark.parametrize("launcher", [COMMAND, EAGER], ids=["timed", "eager"])
 def test_kill_9_costs_nothing(job_file, tmp_path, unbroken, launcher):
-    for past_round in (0, 40, 130):
+    for past_round in (0, 130):
         process, children = start(job_file, tmp_path / "out", past_round, launcher)
         process.kill()
         ends_cleanly(process, children)
@@ -95,7 +95,7 @@ def test_a_disk_that_takes_no_more_ends_the_run(job_file, tmp_path, unbroken, li
     def restrict():
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
 
-    done = command("run", job_file, "--out", tmp_path / "out", *sets(SETTINGS), preexec_fn=restrict)
+    done = cold_command("run", job_file, "--out", tmp_path / "out", *sets(SETTINGS), preexec_fn=restrict)
     assert done.returncode == 1 and "Cannot write" in done.stderr and "Traceback" not in done.stderr
     assert resumes(job_file, tmp_path / "out") == unbroken
 

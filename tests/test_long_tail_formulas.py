@@ -128,7 +128,7 @@ def test_crt_equals_balanced_logistic_regression_at_any_scale(scale):
     x, y = blobs(900, features=2)
     x, y = (own[(y == 0) | (np.arange(900) < 150)] for own in ((x + 5) * scale, y))
     found = crt(Head(torch.ones(3, 2), torch.ones(3)), torch.from_numpy(x), torch.from_numpy(y), RNG)
-    expected = LogisticRegression(C=5, class_weight="balanced").fit(x / scale, y).predict_proba(x / scale)
+    expected = LogisticRegression(alpha=0.2, class_weight="balanced").fit(x / scale, y).predict_proba(x / scale)
     assert abs(found(torch.from_numpy(x)).softmax(1).numpy() - expected).mean() < 0.02
 
 

@@ -11,7 +11,7 @@ import pytest
 import texts
 from federation import Broker, needs_broker
 from on_runtime import VARIANTS, outcome
-from support import COMMAND, SHARED, command, run, sha, summary_of
+from support import COMMAND, SHARED, command, run, sets, summary_of
 
 from fedloom.job.schema import Runtime
 from fedloom.job.settings import JobError
@@ -21,6 +21,7 @@ MPIEXEC = [Path(sys.executable).with_name("mpiexec"), "-n", "3"]
 # Ray probes the network as it starts, so it gets a namespace that has only loopback.
 LOOPBACK_ONLY = [tool] if (tool := SHARED / "tools" / "loopback-only").exists() and os.geteuid() == 0 else []
 BOUNDS = ("centralized", "local", "local-fixmatch", "local-uda", "server-only")
+KINDS = ("scaffold", "fedic", "fedmatch", "stages", "drop-outs")
 simulated = cache(lambda variant: outcome(variant, {}))
 
 
@@ -60,43 +61,42 @@ def test_every_algorithm_over_grpc(tmp_path):
 
 
 @needs_broker
-def test_every_algorithm_over_mqtt(tmp_path):
+def test_algorithms_over_mqtt(tmp_path):
+    """Only the bytes travel in another way than over gRPC."""
     broker = Broker(tmp_path)
     try:
-        outcomes = outcomes_of([], {"runtime.name": "mqtt", "runtime.broker": broker.address}, tmp_path)
+        outcomes = outcomes_of([], {"runtime.name": "mqtt", "runtime.broker": broker.address}, tmp_path, KINDS)
     finally:
         broker.stop()
     assert_equal_to_the_simulation(outcomes, "mqtt")
 
 
 def test_algorithms_on_a_ray_cluster_of_two_nodes(tmp_path):
-    """Those that keep state, gather, and come from a file: the others differ only on the server."""
+    """One that keeps state, and one from a file: the others differ only on the server."""
     settings = {"runtime.name": "ray", "runtime.workers": 3}
-    outcomes = outcomes_of(LOOPBACK_ONLY, settings, tmp_path, ["scaffold", "local", "plug-in"])
+    outcomes = outcomes_of(LOOPBACK_ONLY, settings, tmp_path, ["scaffold", "plug-in"])
     assert_equal_to_the_simulation(outcomes, "ray")
     assert outcomes["scaffold"]["runtime"]["processes"] == 3
 
 
-def test_a_run_goes_from_one_machine_to_mpi_to_ray(job_file, tmp_path):
-    settings, out = {"algorithm": "scaffold", "runtime.workers": 2}, tmp_path / "run"
-    run(settings | {"rounds": 2}, job=job_file, out=out)
-    arguments = [*COMMAND, "run", job_file, "--out", out, "--set", "algorithm=scaffold", "--set"]
-    done = subprocess.run([*MPIEXEC, *arguments, "rounds=4"], capture_output=True, text=True)
-    assert (done.returncode, done.stdout.count("Finished 4 rounds")) == (0, 1), done.stderr
-    ray = ["rounds=6", "--set", "runtime.name=ray", "--set", "runtime.workers=2"]
-    done = subprocess.run([*LOOPBACK_ONLY, *arguments, *ray], capture_output=True, text=True)
-    assert done.returncode == 0 and "Resuming after round 4" in done.stderr, done.stderr
-    assert summary_of(out)["model_sha256"] == sha(run(settings | {"rounds": 6}, job=job_file))
-
-
-def test_a_text_run_goes_from_mpi_to_ray(tmp_path):
+def test_a_text_run_goes_from_one_machine_to_mpi_to_ray(tmp_path):
     texts.write_squad(tmp_path / "rows.json", 40)
     (job := tmp_path / "job.toml").write_text(f'model = "{texts.model("bert")}"\n[data]\ntrain = "rows.json"\n')
-    arguments = [*COMMAND, "run", job, "--out", tmp_path / "run", "--set", "runtime.workers=2", "--set"]
-    for start, rest in ((MPIEXEC, ["rounds=1"]), (LOOPBACK_ONLY, ["rounds=2", "--set", "runtime.name=ray"])):
-        done = subprocess.run([*start, *arguments, *rest], capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-    wanted = run({"rounds": 2}, job=job).summary["test"]
+    run({"rounds": 1, "algorithm": "scaffold"}, job=job, out=tmp_path / "run")
+    arguments = [
+        *COMMAND,
+        "run",
+        job,
+        "--out",
+        tmp_path / "run",
+        *sets({"algorithm": "scaffold", "runtime.workers": 1}),
+    ]
+    for number, start, runtime in ((2, [*MPIEXEC[:2], "2"], "mpi"), (3, LOOPBACK_ONLY, "ray")):
+        own = sets({"rounds": number, "runtime.name": runtime})
+        done = subprocess.run([*start, *arguments, *own], capture_output=True, text=True)
+        assert done.stdout.count(f"Finished {number} rounds") == 1, done.stderr
+        assert f"Resuming after round {number - 1}" in done.stderr
+    wanted = run({"rounds": 3, "algorithm": "scaffold"}, job=job).summary["test"]
     assert summary_of(tmp_path / "run")["test"] == pytest.approx(wanted, abs=1e-3)
 
 

@@ -62,7 +62,7 @@ def test_probabilities_are_as_good_as_those_of_pooled_logistic_regression(tmp_pa
     frames = people(2000, classes)
     result = train(frames, out=tmp_path)
     rows, test = split_of(tmp_path, frames)
-    plain = LogisticRegression(C=100, solver="newton-cholesky").fit(pooled(rows), rows["bank"]["y"])
+    plain = LogisticRegression(alpha=0.01, solver="newton-cholesky").fit(pooled(rows), rows["bank"]["y"])
     loss = log_loss(test["bank"]["y"], result.model.probabilities(test))
     assert loss == pytest.approx(result.summary["test"]["loss"], abs=1e-4)
     assert loss < log_loss(test["bank"]["y"], plain.predict_proba(pooled(test))) + 0.04

@@ -18,6 +18,7 @@ from fedloom.engine.splitting import Division, divide
 from fedloom.job.schema import Data
 from fedloom.models.transformer import SECOND_TEXT
 from fedloom.tasks.examples import Examples
+from fedloom.tasks.features import TableFeatures
 from fedloom.tasks.holder import Holder
 from fedloom.tasks.layout import Layout, describe
 from fedloom.tasks.learning import checked_classes, declared_classes, learn_task, with_images_decoded
@@ -81,6 +82,9 @@ def encode(parts: Parts, division: Division, tables: dict[str, Table]) -> Datase
     return_freed_memory()
     division = dataclasses.replace(division, data=with_layout(division.data, layout))
     examples = encode_tables(task, tables | {"train": train})
+    if isinstance(task.features, TableFeatures) and (parts.job.privacy.dp or data.ranges or data.categories):
+        for surprise in task.features.surprises(train, examples["train"].inputs):
+            log.warning(surprise)
     return Dataset(division, task, examples | {"train": examples["train"].replace(hidden=division.hidden)})
 
 

@@ -24,6 +24,7 @@ from fedloom.engine.private_runs import public_rows
 from fedloom.engine.server_data import UNLABELED
 from fedloom.errors import FedloomError
 from fedloom.messages import NothingToAverage, Weighted, flatten, payload_bytes
+from fedloom.privacy import chance
 from fedloom.runtimes.calls import WRONG_SHAPE, Call, Replies, Runtime
 from fedloom.runtimes.host import annealing, update_shapes
 from fedloom.runtimes.passage import Passage
@@ -91,7 +92,9 @@ class RoundServer:
         if guard:
             self.cohort = guard.cohort(self.cohort, len(population))
         dropout = clients.dropout if plan.parts.algorithm.federated else 0
-        self.dropped = set(np.compress(draw.random(len(self.cohort)) < dropout, self.cohort).tolist())
+        # Seeded drop-outs would depend on who else is in a secret cohort, and so tell of it.
+        luck = chance.uniform(len(self.cohort)) if clip is not None else draw.random(len(self.cohort))
+        self.dropped = set(np.compress(luck < dropout, self.cohort).tolist())
 
     def muster(self) -> None:
         drawn, self.cohort = self.cohort, self._runtime.muster(self.cohort, self._draw)

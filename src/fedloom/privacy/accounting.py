@@ -9,8 +9,8 @@ import numpy as np
 
 from fedloom.errors import missing_extra
 
-# Whole orders have a quick closed form. The others matter only for a large epsilon.
-_ORDERS = np.array([1.25, 1.5, 1.75, 2, 2.5, 3, 3.5, 4, 4.5, *range(5, 33), 40, 48, 64, 96, 128, 256, 512])
+# Whole orders have a quick closed form, where others need a series that may not converge.
+_ORDERS = np.array([*range(2, 33), 40, 48, 64, 96, 128, 256, 512])
 _DIGITS = 4
 
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from fedloom.data.roles import loosely
 from fedloom.data.table import column_key
 from fedloom.errors import suggest
 from fedloom.job.schema import Data
@@ -37,7 +38,7 @@ def as_declared(features: Features, layout: Layout, data: Data) -> Features:
     }
     return TableFeatures(
         [own if own.is_date else with_range(own, own.name, data) for own in features.numbers],
-        [CategoryColumn(name, list(dict.fromkeys(own))) for name, own in names.items() if own],
+        [CategoryColumn(name, list(dict.fromkeys(map(loosely, own)))) for name, own in names.items() if own],
     )
 
 

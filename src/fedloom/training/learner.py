@@ -122,7 +122,11 @@ class Learner:
         self._row_gradients = self._row_gradients or RowGradients(self.network.module)
 
         def loss(module: nn.Module, rows: Array) -> Tensor:
-            return training_loss(self.task, recipe, module, *self.begin_step(lesson, examples.pieces(rows)))
+            self.draw_from(lesson.rng)
+            batch = self.view(
+                examples, examples.pieces(rows), recipe.augment if self.network.module.training else "none", lesson.rng
+            )
+            return training_loss(self.task, recipe, module, *batch)
 
         rows = lesson.rows[chance.sample(len(lesson.rows), private.rate)]
         is_rowwise = not (recipe.step or recipe.loss or isinstance(examples.inputs, Ragged))

@@ -59,7 +59,7 @@ def _calibration(scores: Array, own: Array, labels: Labels) -> Tensors:
     slopes, shifts = np.zeros((scores.shape[1], count)), np.full(count, _ABSENT_LOGIT)
     shifts[present := np.unique(own)] = 0
     if len(present) > 1:
-        fitted = LogisticRegression(C=10, max_iter=1000, tol=1e-7).fit(scores, own)
+        fitted = LogisticRegression(alpha=0.1, max_iter=1000, tol=1e-7).fit(scores, own)
         fitted_classes = present[-len(fitted.intercept_) :]  # of two, the first keeps the logit 0
         slopes[:, fitted_classes], shifts[fitted_classes] = fitted.coef_.T, fitted.intercept_
     return {"slopes": slopes, "shifts": shifts}

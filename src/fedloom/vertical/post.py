@@ -94,7 +94,7 @@ class Post:
         try:
             yield
         except JointError as error:
-            self.send([name for name in (*self.parties, COORDINATOR) if name != self.name], Objection(str(error)))
+            self.send(COORDINATOR, Objection(str(error)))  # which tells the others, as it ends the meeting
             raise
 
 
@@ -106,5 +106,5 @@ def _opened(sender: str, data: bytes) -> Letter:
     if not (isinstance(letter, Letter) and is_well_formed(letter)):
         raise JointError(f"{sender} does not keep to the protocol: it sent a malformed message.")
     if isinstance(letter, Objection):
-        raise FedloomError(printable(letter.reason))
+        raise JointError(printable(letter.reason))
     return letter

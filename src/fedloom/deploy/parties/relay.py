@@ -15,7 +15,7 @@ from fedloom.deploy.server.keys import KeyFolder, Unwelcome
 from fedloom.errors import FedloomError
 from fedloom.transports.link import BadFrame, Link, LinkClosed
 from fedloom.vertical.plan import Plan
-from fedloom.vertical.post import COORDINATOR, Post
+from fedloom.vertical.post import COORDINATOR, JointError, Post
 
 _MOST_BYTES = 2 << 30
 _POLL_SECONDS = 0.5
@@ -79,9 +79,8 @@ class Relay:
                 post = Post(
                     COORDINATOR, self._plan.parties, partial(self._deliver, attempt), partial(self._fetch, attempt)
                 )
-                with post.sharing_objections():
-                    result = role(post)
-                    post.wait_out()
+                result = role(post)
+                post.wait_out()
             except _Interrupted:
                 continue
             self._is_over = True
@@ -112,8 +111,7 @@ class Relay:
     def _start(self, seats: dict[str, _Seat]) -> int:
         if len({seat.wish.purpose for seat in seats.values()}) > 1:
             wishes = ", ".join(f"{name} to {seat.wish.purpose}" for name, seat in seats.items())
-            self.dismiss_all(reason := f"the parties have come for different things: {wishes}. All need one command")
-            raise FedloomError(f"Stopped, since {reason}.")
+            raise JointError(f"The parties have come for different things: {wishes}. All need the same command.")
         self._attempt, self._is_running = self._attempt + 1, True
         self._waiting = set(seats)
         self._tell_all(Begin({name: seat.wish.key for name, seat in seats.items()}, secrets.token_bytes(16)))

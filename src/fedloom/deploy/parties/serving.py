@@ -22,7 +22,7 @@ from fedloom.runs.folder import RunFolder
 from fedloom.vertical.coordinator import coordinate
 from fedloom.vertical.journal import Journal, Narrator
 from fedloom.vertical.plan import Plan
-from fedloom.vertical.post import COORDINATOR
+from fedloom.vertical.post import COORDINATOR, JointError
 from fedloom.vertical.simulation import Role, private_folder
 
 
@@ -93,8 +93,9 @@ def _open(
     with route.listening(keys.server_credentials(hosts), hosts, silence, door.enter) as port:
         try:
             yield port
-        except Exception:
-            relay.dismiss_all("the server has stopped the run, and its operator has the details")
+        except Exception as error:
+            told = f". {error}" if isinstance(error, JointError) else ", and its operator has the details"
+            relay.dismiss_all(f"the server has stopped the run{told.rstrip('.')}")
             door.let_go()
             raise
         door.let_go()
