@@ -29,7 +29,7 @@ class Measurement:
 def run_job(
     job: Path, settings: dict[str, object], watch_memory: bool = False, launcher: Sequence[object] = ()
 ) -> Measurement:
-    """Watching memory takes processor time, so such a run's times are not for comparing."""
+    """Watching memory takes up to a twentieth of a core."""
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder)
         metrics = out / "metrics.jsonl"
@@ -43,9 +43,10 @@ def run_job(
         while process.poll() is None:
             if first is None and metrics.exists() and metrics.stat().st_size:
                 first = time.perf_counter() - began
+            looked = time.perf_counter()
             if watch_memory:
                 peak = max(peak, _shared_out_memory(process))
-            time.sleep(0.02)
+            time.sleep(max(0.02, 20 * (time.perf_counter() - looked)))  # a look at a large process is slow
         total = time.perf_counter() - began
         with log:
             log.seek(0)

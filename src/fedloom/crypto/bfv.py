@@ -19,7 +19,7 @@ SLOTS = 8192
 MOST_SUM = 2**49 - 2**20
 _PRIME_BITS = [60, 46, 46, 46, 20]  # 218 in all: SEAL's limit for 128-bit security
 _PLAIN_BITS = 50
-_KEPT_PLAINTEXTS = 2400  # of 256 KB each
+_KEPT_PLAINTEXTS = 1400  # of 256 KB each
 
 Integers = NDArray[np.int64]
 Ciphertexts = list[bytes]

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fedloom import seeds
+from fedloom.allocator import return_freed_memory
 from fedloom.data.table import Array, Table
 from fedloom.data.writing import write_csv
 from fedloom.errors import FedloomError, listed
@@ -116,10 +117,10 @@ class _Run:
         party, post, method, memory = self._party, self._post, self._method, self._memory
         whole, held = party.train.table, party.test or party.train
         # In the order of the ids, so that the order of a file's rows does not change the model.
-        rows = set(range(len(whole))).difference(() if party.test else memory.test.tolist())
-        own = whole.take(np.array(sorted(rows, key=party.train.ids.__getitem__)))
+        rows = set(range(len(whole))).difference(memory.train.tolist(), () if party.test else memory.test.tolist())
+        own = whole.take(np.array([*memory.train.tolist(), *sorted(rows, key=party.train.ids.__getitem__)]))
         columns, test = Columns.learn(party.train.data, own), held.table.take(memory.test)
-        study = self._study(columns, own, whole.take(memory.train))
+        study = self._study(columns, own, len(memory.train))
         state, inputs = self._train(study), columns.encode(test)
         tensors = method.model(post, study, state)
         outputs, target = method.outputs(post, tensors, inputs), study.labels.target if study.labels else None
@@ -170,14 +171,16 @@ class _Run:
         self._warnings += alignment.warnings
         return alignment.rows
 
-    def _study(self, columns: Columns, own: Table, shared: Table) -> Study:
+    def _study(self, columns: Columns, own: Table, shared: int) -> Study:
+        """The first so many rows are the `shared` ones."""
         labels, holding = None, self._party.train
         if self._post.leads:
             target = learn_target(holding.data, holding.table, own)
-            labels = Labels(target, target.encode(shared), target.encode(own))
+            labels = Labels(target, (encoded := target.encode(own))[:shared], encoded)
             if len(np.unique(labels.shared[labels.is_known(labels.shared)])) < 2:
                 raise JointError(f"The shared training rows need different labels, but at {self._post.name} have not.")
-        return Study(columns.encode(shared), columns.encode(own), labels, self._plan.job.seed)
+        return_freed_memory()
+        return Study((inputs := columns.encode(own))[:shared], inputs, labels, self._plan.job.seed)
 
     def _train(self, study: Study) -> Tensors:
         post, done = self._post, len(self._history)
