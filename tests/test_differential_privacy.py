@@ -37,10 +37,10 @@ def private(settings=None, **arguments):
     return run(JOB | (settings or {}), **{"train": blobs(1200), "test": blobs(300, seed=1)} | arguments)
 
 
-def wide(settings, inputs, width=20_000):
-    """A model from zero whose gradient for each row is minus that row."""
+def wide(settings, inputs, width=20_000, start=0):
+    """A model whose gradient for each row is minus that row."""
     model = nn.Linear(width, 1, bias=False)
-    nn.init.zeros_(model.weight)
+    nn.init.constant_(model.weight, start)
     rows = [(own.astype(np.float32), np.zeros(len(own), np.float32)) for own in inputs]
     return run(WIDE | settings, train=rows, model=model, loss=lambda outputs, _: -outputs.mean())
 
@@ -89,7 +89,32 @@ def test_one_unit_moves_the_sum_by_at_most_the_clip(monkeypatch, level, stage):
 
 def test_the_clip_finds_the_median_norm():
     norms = np.geomspace(1, 100, 61)[:, None, None] * np.ones((1, 1, 4)) / 2
-    assert 3 < wide({"privacy.dp": DP, "rounds": 15, "clients.per_round": 61}, norms, 4).history[-1]["clip"] < 25
+    assert (
+        3 < wide({"privacy.dp": DP, "rounds": 15, "clients.per_round": 61}, norms, 4, start=50).history[-1]["clip"] < 25
+    )
+
+
+@pytest.mark.parametrize("settings", [{}, {"model": "mlp", "rounds": 100, "algorithm": "fedavgm"}])
+def test_noise_and_the_clip_do_not_drive_each_other_up(settings):
+    x = blobs(1500)[0]
+    y = x[:, 0] - x[:, 1] + 0.1 * np.random.default_rng(0).normal(size=1500)
+    job = {"clients.count": 200, "privacy.dp": DP} | settings
+    assert run(job, train=(x[:1200], y[:1200]), test=(x[1200:], y[1200:])).summary["test"]["r2"] > (
+        -1 if settings else 0.8
+    )
+
+
+def test_figures_without_noise_stay_in_the_private_folder(tmp_path):
+    job = {
+        "privacy.dp": RECORD,
+        "clients.count": 3,
+        "clients.per_round": 3,
+        "personal": "fine-tune",
+        "privacy.audit": True,
+    }
+    summary = private(job | {"rounds": 2}, out=tmp_path).summary
+    assert not {"leaks", "own_rows"} & summary.keys() and "clients" not in summary["details"]
+    assert {"leaks", "own_rows"} < json.loads((tmp_path / "private" / "measures.json").read_text()).keys()
 
 
 def test_cohorts_are_secret_and_of_any_size():
@@ -275,13 +300,17 @@ def test_a_sites_budget_follows_its_rows_into_another_run(tmp_path):
     assert all(own["epsilon"] == summary["epsilon"] and "accuracy" in own["test"] for own in sites.values())
 
     (tmp_path / "later" / "exports").mkdir(parents=True)
-    patients(60, seed=1)[:10:-1].to_csv(tmp_path / "later" / "exports" / "east.csv", sep=";", index=False)
+    patients(60, seed=1).drop(columns="visit date")[:10:-1].to_csv(
+        tmp_path / "later" / "exports" / "east.csv", sep=";", index=False
+    )
     for seed, site in enumerate(THREE[1:], 11):
         patients(60, seed=seed).to_csv(tmp_path / "later" / "exports" / f"{site}.csv", index=False)
     second = Federation(tmp_path / "later", settings | {"seed": 1})
     served, joined = second.serve(), {site: second.join(site) for site in THREE}
     with pytest.raises(FedloomError, match=r"have spent epsilon (8|7.9.) in other runs.*--budget 1[12]"):
         joined["east"].result(60)
+    with pytest.raises(FedloomError, match="budget of 0"):
+        second.join("east", budget=0.0).result(60)
     assert second.join("east", budget=13.0).result(60)["rounds"] == served.result(60).summary["rounds"] == 3
 
 

@@ -87,7 +87,8 @@ def show_site(summary: Mapping[str, Any], out: Path) -> None:
         if summary.get(key):
             print(f"{title}, on this site's {summary['rows']['test']:,} held-out rows: {scores_text(summary[key])}")
     if "epsilon" in summary:
-        print(f"Privacy spent in this run: epsilon {summary['epsilon']:.3g}.")
+        total = f"; in all runs on these rows, {own:.3g}" if (own := summary.get("epsilon_of_all_runs")) else ""
+        print(f"Privacy spent in this run: epsilon {summary['epsilon']:.3g}{total}.")
     if (personal := out / "private" / "personal").exists():
         print(f"This site's own model: {personal}")
     print(f"Model: {out / 'model'}\nPrivate report: {out / 'report.html'}\nAll that was sent: {out / 'sent.jsonl'}")

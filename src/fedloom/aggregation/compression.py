@@ -25,12 +25,15 @@ class Quantised(Record):
     def of(cls, values: Tensor, bits: int, rng: np.random.Generator) -> Quantised:
         """Rounds up or down at random, so that the mean is kept."""
         reach = 2 ** (bits - 1) - 1
-        blocks = functional.pad(values, (0, -len(values) % _BLOCK)).view(-1, _BLOCK)
+        width = min(_BLOCK, 8 * math.ceil(len(values) / 8))
+        blocks = functional.pad(values, (0, -len(values) % width)).view(-1, width)
         steps = torch.maximum(blocks.amax(1), -blocks.amin(1)) / reach
         dither = torch.from_numpy(rng.bit_generator.random_raw(blocks.numel() // 8).view(np.uint8)).view_as(blocks)
         levels = dither.float().mul_(1 / 256).add_(reach + 1 / 512)
         codes = levels.addcdiv_(blocks, steps.clamp(min=1e-30)[:, None]).to(torch.int32).to(torch.uint8)
-        return cls(len(values), bits, codes if bits == 8 else codes[:, :128] + 16 * codes[:, 128:], steps)
+        return cls(
+            len(values), bits, codes if bits == 8 else codes[:, : width // 2] + 16 * codes[:, width // 2 :], steps
+        )
 
     def values(self) -> Tensor:
         codes = self.codes if self.bits == 8 else torch.cat([self.codes & 15, self.codes >> 4], 1)

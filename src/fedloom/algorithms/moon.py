@@ -3,6 +3,7 @@
 A client draws each row's features towards those of the global model, and away from those of its own last model.
 """
 
+import math
 from typing import Annotated
 
 import torch
@@ -31,7 +32,8 @@ class Moon(FedAvg):
         def step(model: torch.nn.Module, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
             outputs, features = client.features(model, inputs)
             near, far = (client.features(own, inputs)[1] for own in others)
-            return loss(outputs, targets) + self.mu * contrast(features, near, far, self.temperature)
+            # Less its value for equal models, so that the loss compares with the first round's.
+            return loss(outputs, targets) + self.mu * (contrast(features, near, far, self.temperature) - math.log(2))
 
         trained = await (client.train(weights, step=step) if others else client.train(weights))
         client.state = trained.weights

@@ -62,7 +62,7 @@ class LocalLayers(Method):
         if not kept or kept == network.parameters.keys():
             raise JobError(
                 f"personal.layers keeps {'all' if kept else 'none'} of the model's trainable layers local. "
-                'Name others, or use personal = "fine-tune".'
+                'Name others, set another model.name or model.norm, or use personal = "fine-tune".'
             )
         buffers = {name: module.get_buffer(name) for name in network.buffer_names + network.counter_names}
         places = Withhold(_marks(network.parameters, prefixes), _marks(buffers, prefixes))

@@ -4,6 +4,7 @@ They are invited, enrol, and answer as real sites do. Only the reading and split
 """
 
 import dataclasses
+import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, as_completed
@@ -82,7 +83,7 @@ class _Stage:
         terms = invite.terms
         localise = partial(at_site, code=terms.code, files=self.code, own=self.settings, given=self.given)
         work = Work(terms, Rows(self.tables[client], self.layout), localise, self.given, folder / "state")
-        work.allowance = Allowance(folder / "budget", "rehearsal", np.zeros(0, np.int64), None)
+        work.allowance = Allowance(folder / "budget", "rehearsal", np.zeros(0, np.int64), math.inf)
         responder = Responder(invite.site, work, Ledger(folder, terms.digest))
 
         def on_briefing(briefing: Message) -> None:

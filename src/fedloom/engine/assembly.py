@@ -3,30 +3,28 @@
 import dataclasses
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from fedloom import seeds
-from fedloom.algorithms.base import Algorithm, Situation
 from fedloom.data.partitions import Population
-from fedloom.engine import defaults, fine_tuning, hardware, private_defaults, private_runs
+from fedloom.engine import defaults, hardware, private_runs
 from fedloom.engine.building import build_model
 from fedloom.engine.dataset import Dataset
 from fedloom.engine.leaks import Planted
-from fedloom.engine.parts import Parts, check_cohort, described, for_task
+from fedloom.engine.parts import Parts, check_cohort, for_task
 from fedloom.engine.server_needs import check_last_layer, check_task
+from fedloom.engine.training_settings import with_training
 from fedloom.errors import suggest
 from fedloom.job.loading import LoadedJob
-from fedloom.job.schema import Job, Stop, Views
+from fedloom.job.schema import Job, Stop
 from fedloom.job.settings import JobError
 from fedloom.models.transformer import Adapter
-from fedloom.privacy.guarantee import Guarantee
+from fedloom.privacy.guarantee import Guarantee, RecordLevel
 from fedloom.runtimes.client_state import States
 from fedloom.runtimes.host import Workload
-from fedloom.tasks.corruption import SHARES
 from fedloom.tasks.own_task import OwnTarget
 from fedloom.tasks.targets import LOWER_IS_BETTER, Classes
 from fedloom.tasks.task import Task
@@ -79,7 +77,7 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) 
     is_site = job.runtime.has_sites and "train" in dataset.examples
     check_cohort(parts, None if is_site else job.clients.per_round)
     rows = private_runs.public_rows(job, dataset.rows["train"])
-    module, model = build_model(loaded, parts, task, rows)
+    module, model = build_model(loaded, dataclasses.replace(parts, job=job), task, rows)
     is_text, is_pretrained = isinstance(task, TextTask), isinstance(module, Adapter)
     sample = (not (is_text or job.privacy.dp) and dataset.examples.get("train")) or task.blank(_TRIAL_ROWS)
     trial = task.batch(sample, np.arange(_TRIAL_ROWS) % len(sample), _CPU)
@@ -92,38 +90,19 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) 
     last_layer = find_last_layer(module, trial, task) if isinstance(task.target, Classes) else None
     check_last_layer(parts, last_layer)
     counted = count_work(module, trial, task)
-    if job.privacy.hides_rows:
-        job = private_defaults.record_level(job, task.name, rows, algorithm.server_gain())
-    job, algorithm = _suited(job, algorithm, dataset, module)
+    job, algorithm = with_training(job, algorithm, dataset, module, counted[0])
     parts = dataclasses.replace(parts, algorithm=algorithm)
-    if fine_tuning.applies(job):
-        job = fine_tuning.training(job, task, algorithm, rows, module)
-    else:
-        job = defaults.training(job, task, algorithm, rows, counted[0])
     guarantee = None
     if job.privacy.dp:
-        job, guarantee = private_runs.settled(job, task.name, rows, None if is_site else Network(module).size)
+        start = None if is_site else Network(module).read().parameters
+        job, guarantee = private_runs.settled(job, task.name, rows, start, algorithm.server_gain())
     train = job.train
-    for key, views in (
-        ("train", train.augment),
-        ("algorithm", job.algorithm and job.algorithm.parameters.get("augment")),
-    ):
-        if views in get_args(Views) and views not in task.views:
-            kinds = "images" if len(task.views) > 1 or views not in SHARES else "images, tables and text classes"
-            known = " or ".join(f'"{own}"' for own in task.views)
-            raise JobError(f"{key}.augment = {views!r} is for {kinds}, but the task is {task.name}. Use {known}.")
-    if train.by_length and not is_text:
-        raise JobError(f"train.by_length is for text, but the task is {task.name}. Remove it.")
     head = model.parameters["head"] if is_pretrained and algorithm.shares_model else "random"
     if head != "random" and last_layer is None:
         raise JobError(
             'the model\'s last layer is frozen or not linear, so it cannot be fitted. Set model.head = "random".'
         )
-    recipe = _recipe(job, parts, held=head_names(module, str(last_layer)) if head == "fixed" else ())
-    if guarantee and guarantee.clip and job.privacy.hides_rows:
-        recipe = dataclasses.replace(
-            recipe, private=PrivateSteps(guarantee.releases, *guarantee.mechanism, guarantee.clip)
-        )
+    recipe = _recipe(job, parts, guarantee, held=head_names(module, str(last_layer)) if head == "fixed" else ())
 
     # Tables keep full precision unless asked: bf16 would round their features to three digits.
     bf16_wanted = job.runtime.precision == "bf16" or (
@@ -137,13 +116,11 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) 
         raise JobError('runtime.precision = "bf16", but the model fails in it. Use "auto" or "fp32".')
 
     population = Population.from_owners(np.zeros(rows, np.int64)) if algorithm.pools_rows else division.population
-    examples, boosts, split_seed = dataset.examples, {}, job.data.split_seed or 0
+    examples, boosts = dataset.examples, dict[int, float]()
     if parts.fault:
-        examples = parts.fault.poisoned(task, examples, population, split_seed)
-        boosts = dict.fromkeys(parts.fault.clients(len(population), split_seed).tolist(), parts.fault.factor)
-    if planted := Planted.of(task, job.privacy.canaries, split_seed) if job.privacy.canaries else None:
-        with_phrases, population = planted.among(examples["train"], population)
-        examples = examples | {"train": with_phrases}
+        examples, boosts = parts.fault.applied(task, examples, population, job.data.split_seed or 0)
+    if planted := Planted.of(job, task):
+        examples, population = planted.among(examples, population)
     if job.privacy.audit and "test" not in examples:
         raise JobError("privacy.audit sets the training rows against test rows, but there are none. Set data.test.")
     personal = parts.personal.for_model(module, recipe, last_layer) if parts.personal else None
@@ -192,22 +169,7 @@ def assemble(loaded: LoadedJob, parts: Parts, dataset: Dataset, states: States) 
     )
 
 
-def _suited(job: Job, algorithm: Algorithm, dataset: Dataset, module: nn.Module) -> tuple[Job, Algorithm]:
-    """Fills in the defaults that the algorithm has for itself and for [train]."""
-    assert job.algorithm
-    task, rows, from_scratch = dataset.task, dataset.rows, not fine_tuning.applies(job)
-    rate = 1e-3 if from_scratch else fine_tuning.adam_rate(job, module)
-    labels, every = (private_runs.public_rows(job, own) for own in (dataset.labels, rows["train"]))
-    sizes = rows.get("server", 0), labels, every / (job.clients.count or 1)
-    situation = Situation(task, *sizes, rate, from_scratch, *defaults.views(task))
-    algorithm = algorithm.suited(situation)
-    job = job.model_copy(update={"algorithm": described(job.algorithm.name, algorithm)}).filled(
-        rounds=algorithm.planned_rounds()
-    )
-    return defaults.with_own_training(job, algorithm.train_defaults(situation)), algorithm
-
-
-def _recipe(job: Job, parts: Parts, held: tuple[str, ...]) -> Recipe:
+def _recipe(job: Job, parts: Parts, guarantee: Guarantee | None, held: tuple[str, ...]) -> Recipe:
     train = job.train
     assert train.optimizer and train.batch_size and train.augment and train.lr is not None
     rule = StepRule(
@@ -231,6 +193,9 @@ def _recipe(job: Job, parts: Parts, held: tuple[str, ...]) -> Recipe:
         train.warmup,
         bool(train.by_length),
         held,
+        private=PrivateSteps(guarantee.releases, *guarantee.mechanism, guarantee.clip)
+        if isinstance(guarantee, RecordLevel)
+        else None,
     )
 
 

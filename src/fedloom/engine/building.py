@@ -6,7 +6,7 @@ import inspect
 from torch import nn
 
 from fedloom import plugins
-from fedloom.engine import defaults, fine_tuning
+from fedloom.engine import defaults, fine_tuning, private_defaults
 from fedloom.engine.parts import Parts, described
 from fedloom.errors import FedloomError
 from fedloom.job.loading import LoadedJob
@@ -22,9 +22,10 @@ def build_model(loaded: LoadedJob, parts: Parts, task: Task, rows: int) -> tuple
     shape, outputs = task.features.shape, task.target.outputs
     if own is None:
         if part.name == "auto":
-            part = Part.model_validate(
-                defaults.model(task, rows, bool(parts.job.privacy.dp and not part.parameters)) | part.parameters
-            )
+            usual = defaults.model(task, rows)
+            if parts.job.privacy.dp and usual["name"] == "mlp" and not part.parameters:
+                usual = private_defaults.table_model(parts.job, rows)
+            part = Part.model_validate(usual | part.parameters)
         architecture = loaded.configure("model", part, architecture_of(part.name))
         if isinstance(architecture, Pretrained):
             architecture = fine_tuning.suited(part.name, architecture, parts.job, task, parts.algorithm, rows)

@@ -84,7 +84,7 @@ def encode(parts: Parts, division: Division, tables: dict[str, Table]) -> Datase
     examples = encode_tables(task, tables | {"train": train})
     if isinstance(task.features, TableFeatures) and (parts.job.privacy.dp or data.ranges or data.categories):
         for surprise in task.features.surprises(train, examples["train"].inputs):
-            log.warning(surprise)
+            log.warning(f"{surprise} Check data.ranges and data.categories, or the server's own file.")
     return Dataset(division, task, examples | {"train": examples["train"].replace(hidden=division.hidden)})
 
 

@@ -29,7 +29,7 @@ def stops_early(job: Job) -> bool:
 
 def algorithm(job: Job) -> Part:
     """Momentum on the server closes most of the gap to pooled training, but would multiply a rate set by hand."""
-    if is_by_hand(job.train) or job.train.momentum or job.train.nesterov or job.privacy.hides_rows:
+    if is_by_hand(job.train) or job.train.momentum or job.train.nesterov or job.privacy.dp:
         return Part(name="fedavg")
     if fine_tuning.applies(job):
         return Part(name="fedopt" if job.train.recipe == "fednlp" else "fedavg")
@@ -55,7 +55,7 @@ def longest_image_side(model: Part | None, own: bool) -> int:
     return 224 if own or (model is not None and model.name.startswith(("resnet18", "resnet50", "hf:"))) else 48
 
 
-def model(task: Task, rows: int, is_private: bool = False) -> dict[str, Any]:
+def model(task: Task, rows: int) -> dict[str, Any]:
     if isinstance(task, TextTask):
         return {
             "name": default_name(task.name, task.features.is_foreign) if isinstance(task.features, Subwords) else "lstm"
@@ -63,8 +63,6 @@ def model(task: Task, rows: int, is_private: bool = False) -> dict[str, Any]:
     shape = task.features.shape
     if task.name == "image-classification" and len(shape) == 3 and min(shape[1:]) >= 6:
         return {"name": "resnet8"}
-    if is_private:  # noise grows with the number of weights
-        return {"name": "mlp", "hidden": [128]} if rows > _SMALL_TABLE else {"name": "linear"}
     if rows > _SMALL_TABLE:
         return {"name": "mlp", "hidden": [128, 128], "dropout": 0.1}
     return {"name": "mlp", "hidden": [256], "dropout": 0.1 if task.name == "tabular-regression" else 0.5}

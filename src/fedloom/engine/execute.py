@@ -17,7 +17,7 @@ from fedloom.engine.identity import difference, identity
 from fedloom.engine.parts import Given, Parts, check_enough_to_mask
 from fedloom.engine.rounds import Observer, Outcome, Progress, Rounds
 from fedloom.engine.server_needs import check_named
-from fedloom.engine.summary import measures_of, summary_of
+from fedloom.engine.summary import measures_of, summary_of, with_measures
 from fedloom.errors import FedloomError, missing_extra
 from fedloom.job.loading import LoadedJob
 from fedloom.job.schema import Reading
@@ -176,8 +176,8 @@ def _finish(plan: Plan, job: dict[str, Any], outcome: Outcome, folder: RunFolder
         export_model(place, work.module, work.task, plan.job.model, plan.job.data)
     network.load(outcome.weights)
     summary, measures = summary_of(plan, outcome, history, processes), measures_of(plan, outcome)
-    if not plan.job.privacy.hides_clients:
-        summary = summary | measures | {"details": summary["details"] | measures.get("details", {})}
+    if not plan.guarantee:
+        summary = with_measures(summary, measures)
     elif measures.keys() & {"own_rows", "leaks"}:
         write_atomically(folder.private / MEASURES, [as_json(measures, indent=1)])
     if folder.is_kept:

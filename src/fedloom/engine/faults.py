@@ -24,14 +24,15 @@ class Fault(Settings):
     share: Share = 0.2  # of all clients
     factor: float = 1.0  # on their changes
 
-    def clients(self, count: int, seed: int) -> Array:
-        return seeds.stream(seed, "faulty").permutation(count)[: max(self.share > 0, round(self.share * count))]
-
-    def poisoned(
+    def applied(
         self, task: Task, examples: dict[str, Examples], population: Population, seed: int
-    ) -> dict[str, Examples]:
-        rows = np.flatnonzero(np.isin(population.owners(), self.clients(len(population), seed)))
-        return examples | self._changed(task, examples, rows, seeds.stream(seed, "poison"))
+    ) -> tuple[dict[str, Examples], dict[int, float]]:
+        """The rows as the faulty clients have changed them, and each such client's factor."""
+        count = max(self.share > 0, round(self.share * len(population)))
+        clients = seeds.stream(seed, "faulty").permutation(len(population))[:count]
+        rows = np.flatnonzero(np.isin(population.owners(), clients))
+        changed = self._changed(task, examples, rows, seeds.stream(seed, "poison"))
+        return examples | changed, dict.fromkeys(clients.tolist(), self.factor)
 
     def _changed(
         self, task: Task, examples: dict[str, Examples], rows: Array, rng: np.random.Generator

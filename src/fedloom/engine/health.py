@@ -3,7 +3,7 @@
 import itertools
 import statistics
 
-from fedloom.engine.server import Accounts
+from fedloom.engine.accounts import Accounts
 from fedloom.messages import Record
 from fedloom.runtimes.calls import NOT_FINITE
 

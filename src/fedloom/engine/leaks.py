@@ -9,7 +9,7 @@ from torch import nn
 from fedloom import seeds
 from fedloom.data.partitions import Population
 from fedloom.data.table import Array
-from fedloom.job.schema import Canaries
+from fedloom.job.schema import Canaries, Job
 from fedloom.job.settings import JobError
 from fedloom.tasks.examples import Examples, Ragged
 from fedloom.tasks.targets import Classes
@@ -71,16 +71,20 @@ class Planted:
     seed: int
 
     @classmethod
-    def of(cls, task: Task, settings: Canaries, seed: int) -> Planted:
+    def of(cls, job: Job, task: Task) -> Planted | None:
+        if (settings := job.privacy.canaries) is None:
+            return None
         if not isinstance(task, NextWord):
             raise JobError(f"privacy.canaries is for language-modeling, not {task.name}. Use privacy.audit.")
         if settings.length > task.features.max_length:
             raise JobError("privacy.canaries.length is above data.max_length. Lower it.")
-        return cls(task, settings, seed)
+        return cls(task, settings, job.data.split_seed or 0)
 
-    def among(self, train: Examples, population: Population) -> tuple[Examples, Population]:
+    def among(self, examples: dict[str, Examples], population: Population) -> tuple[dict[str, Examples], Population]:
+        train = examples["train"]
         settings, rng = self.settings, seeds.stream(self.seed, "canaries' clients")
-        holders = min(settings.clients, len(population))
+        if (holders := settings.clients) > len(population):
+            raise JobError(f"privacy.canaries.clients = {holders}, but there are {len(population)} clients. Lower it.")
         owners = np.concatenate([rng.choice(len(population), holders, replace=False) for _ in range(settings.count)])
         added = self._examples(self._phrases()[: settings.count].repeat(holders * settings.repeats, 0))
         assert train.first_pieces is not None
@@ -88,7 +92,8 @@ class Planted:
         train = train.replace(
             inputs=train.inputs.then(added.inputs), targets=train.targets.then(added.targets), first_pieces=firsts
         )
-        return train, Population.from_owners(np.concatenate([population.owners(), owners.repeat(settings.repeats)]))
+        owners = np.concatenate([population.owners(), owners.repeat(settings.repeats)])
+        return examples | {"train": train}, Population.from_owners(owners)
 
     @torch.no_grad()
     def exposure(self, module: nn.Module) -> dict[str, float]:

@@ -1,15 +1,32 @@
-"""Defaults for DP-SGD, which wants few steps on large batches. docs/privacy.md explains them."""
+"""Defaults under privacy.dp, whose noise grows with the steps and the weights. docs/privacy.md explains them."""
 
 import math
+from typing import Any
 
 from fedloom.engine import defaults, fine_tuning
 from fedloom.job.schema import Job
 from fedloom.privacy.accounting import calibrated
 
-_ROUNDS = 20
+_ROUNDS, _CLIENT_ROUNDS = 20, 50
+_MANY_CLIENTS, _MANY_ROWS = 1000, 4000
 _MOST_BATCH, _MOST_TEXTS = 256, 64
 _WEIGHT_NOISE = 0.2  # that the whole run would add to each weight, if its rate did not fall
 _MOST_RATE = 1.5
+
+
+def table_model(job: Job, rows: int) -> dict[str, Any]:
+    has_many = (job.clients.count or 1) >= _MANY_CLIENTS if job.privacy.hides_clients else rows > _MANY_ROWS
+    return {"name": "mlp", "hidden": [128]} if has_many else {"name": "linear"}
+
+
+def client_level(job: Job) -> Job:
+    if fine_tuning.applies(job):
+        return job
+    job = job.filled(rounds=_CLIENT_ROUNDS)
+    if defaults.is_by_hand(job.train) or job.train.schedule:
+        return job
+    train = job.train.filled(schedule="cosine", decay_rounds=(job.privacy.dp and job.privacy.dp.rounds) or job.rounds)
+    return job.model_copy(update={"train": train})
 
 
 def record_level(job: Job, task: str, rows: int, server_gain: float) -> Job:

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from fedloom.algorithms.base import Algorithm
@@ -25,6 +25,7 @@ log = logging.getLogger("fedloom")
 NOMINAL_ROWS = 100  # of a client, in place of a count that would tell of the data
 _LEAST_SIGNAL = 8.0  # over the noise, along one direction and through the whole run
 _MUCH_NOISE, _MOST_NOISE = 2.0, 10.0  # the length of all the run's noise, over that of all its steps
+_WEIGHT_NOISE, _LEAST_WEIGHT = 2.0, 0.02  # the most that a run adds to each weight, over their size at the start
 _RECORD_LEVEL = 'privacy.dp.level = "record" protects single rows instead, and suits a few sites'
 
 
@@ -94,8 +95,8 @@ def check_model(module: nn.Module, task: Task, trial: Batch) -> None:
             )
 
 
-def settled(job: Job, task: str, rows: int, parameters: int | None) -> tuple[Job, Guarantee]:
-    """`job` has its other defaults. `rows` are those of all clients here. A site gives no `parameters`."""
+def settled(job: Job, task: str, rows: int, weights: Tensor | None, server_gain: float) -> tuple[Job, Guarantee]:
+    """`job` has its other defaults. `rows` are those of all clients here. A site gives no starting `weights`."""
     clients, cohort, train = job.clients.count or 1, job.clients.per_round or 1, job.train
     job = _with_dp(job, rounds=job.rounds)
     if job.privacy.hides_rows and task.startswith("tabular") and train.augment != "none":
@@ -106,17 +107,24 @@ def settled(job: Job, task: str, rows: int, parameters: int | None) -> tuple[Job
         steps = train.steps or (train.epochs or 1) * round(1 / dp.rate)
         _check_delta(dp.delta, math.ceil(rows / clients), "rows at a client")
         mechanism = calibrated(dp.rate, steps * dp.rounds, dp.epsilon, dp.delta)
-        if parameters and dp.rate * rows * math.sqrt(steps * dp.rounds / clients) < _LEAST_SIGNAL * mechanism.noise:
+        if (
+            weights is not None
+            and dp.rate * rows * math.sqrt(steps * dp.rounds / clients) < _LEAST_SIGNAL * mechanism.noise
+        ):
             raise JobError(
-                f"privacy.dp.epsilon = {dp.epsilon:g} is too small to learn from {rows:,} rows. Raise it, or add rows."
+                f"privacy.dp.epsilon = {dp.epsilon:g} is too small to learn from {rows:,} rows "
+                f"at privacy.dp.rate = {dp.rate:g}. Raise either, or add rows."
             )
         return job, RecordLevel(dp.epsilon, dp.delta, mechanism, steps, dp.clip)
     _check_delta(dp.delta, clients, "clients")
     # The server of real sites knows who takes part, and the sites can tell.
     mechanism = calibrated(1.0 if job.runtime.has_sites else cohort / clients, dp.rounds, dp.epsilon, dp.delta)
-    if parameters:
-        _check_can_learn(job, mechanism.noise, parameters)
-    return job, ClientLevel(dp.epsilon, dp.delta, mechanism, 1, dp.clip, cohort)
+    most_clip = math.inf
+    if weights is not None:
+        _check_can_learn(job, mechanism.noise, len(weights))
+        size = max(_LEAST_WEIGHT, float(weights.square().mean().sqrt()))
+        most_clip = _WEIGHT_NOISE * size * cohort / (mechanism.noise * math.sqrt(dp.rounds) * server_gain)
+    return job, ClientLevel(dp.epsilon, dp.delta, mechanism, 1, dp.clip, cohort, most_clip)
 
 
 def _check_can_learn(job: Job, noise: float, parameters: int) -> None:

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, cast
 
 import numpy as np
@@ -13,9 +12,9 @@ from torch import Tensor
 from fedloom import seeds
 from fedloom.aggregation.total import add_up
 from fedloom.algorithms.base import ClientStep, Scores, Split
-from fedloom.algorithms.client_rows import Guesses
 from fedloom.algorithms.server_rows import ServerRows
 from fedloom.allocator import returning_memory_after_long_work
+from fedloom.engine.accounts import Accounts
 from fedloom.engine.assembly import Plan
 from fedloom.engine.class_balance import estimate_ratios
 from fedloom.engine.faults import TRIGGERED
@@ -23,7 +22,7 @@ from fedloom.engine.guard import Guard
 from fedloom.engine.private_runs import public_rows
 from fedloom.engine.server_data import UNLABELED
 from fedloom.errors import FedloomError
-from fedloom.messages import NothingToAverage, Weighted, flatten, payload_bytes
+from fedloom.messages import NothingToAverage, flatten, payload_bytes
 from fedloom.privacy import chance
 from fedloom.runtimes.calls import WRONG_SHAPE, Call, Replies, Runtime
 from fedloom.runtimes.host import annealing, update_shapes
@@ -39,28 +38,6 @@ from fedloom.weights import Update, Weights
 _LISTED_CLIENTS = 100
 _HEAD_ROWS = 30_000
 _UNLABELED_BATCH = 128
-
-
-@dataclass
-class Accounts:
-    bytes_up: int = 0
-    bytes_down: int = 0
-    losses: list[tuple[Weighted, Weighted]] = field(default_factory=list)  # the mean loss, and the first batch's
-    guesses: list[Guesses] = field(default_factory=list)
-    used: set[int] = field(default_factory=set)
-    left_out: dict[int, str] = field(default_factory=dict)
-    used_server_labels: bool = False
-    is_secret: bool = False  # who took part
-
-    def mean_losses(self) -> tuple[float, float] | None:
-        loss, first = add_up([(Weighted(0.0, 0.0),) * 2, *self.losses])
-        return (loss.mean, first.mean) if loss.weight else None
-
-    def pseudo_labels(self) -> dict[str, float]:
-        """The share of the unlabelled rows seen that got one; and where that is known, the share that was right."""
-        total = add_up([Guesses(), *self.guesses])
-        shares = {"share": (total.kept, total.seen), "right": (total.right, total.checked)}
-        return {name: part / whole for name, (part, whole) in shares.items() if whole}
 
 
 class RoundServer:

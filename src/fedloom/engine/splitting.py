@@ -116,24 +116,7 @@ def divide(
     names = test_owners = unlabeled_owners = None
     unlabeled = tables.get("unlabeled")
     if isinstance(partition, Dealt):
-        # Labelled rows are dealt alike whatever the algorithm does with the others, unless they are too few.
-        is_dealt = (strata >= 0) | (np.count_nonzero(strata >= 0) < (job.clients.count or 2))
-        dealt = train if is_dealt.all() else train.take(np.flatnonzero(is_dealt))
-        first, person = splits.groups_of(people_of(dealt, data))
-        count = _client_count(partition, job.clients, data, len(dealt), len(first))
-        if isinstance(partition, Cluster):
-            strata = topics_of(train, data, partition.clusters if partition.alpha else count, partition.model)
-            strata_names = [f"cluster {number + 1}" for number in range(strata.max() + 1)]
-        elif isinstance(partition, _BY_CLASS) and not (strata >= 0 if classes else strata).any():
-            raise JobError(
-                f"clients.partition deals rows by their class, but nothing in {train.name} stands in for one. "
-                'To give clients different topics, use the partition "cluster"; for different sizes, "quantity".'
-            )
-        by_class = strata[is_dealt][first] % (strata.max() + 2)  # rows without a label are a class of their own
-        owners = np.empty(len(train), np.int64)
-        owners[is_dealt] = own = partition.deal(by_class, count, _stream(data, "partition")).owners()[person]
-        if not is_dealt.all():
-            owners[~is_dealt] = _follow_groups(data, dealt, own, train.take(np.flatnonzero(~is_dealt)))
+        owners, strata, strata_names = _dealt(partition, job.clients, data, train, strata, strata_names, bool(classes))
         population = Population.from_owners(owners)
         unlabeled_owners = _follow_groups(data, train, owners, unlabeled) if unlabeled else None
     else:
@@ -155,7 +138,10 @@ def divide(
     if test_owners is not None and test_owners.max() < 0:
         test_owners = None
     if job.clients.own_test_rows and test_owners is None and "test" in tables:
-        test_owners = _dealt_test_rows(data, partition, classes, tables, population)
+        if isinstance(partition, Dealt):
+            test_owners = _dealt_test_rows(data, partition, classes, tables, population)
+        else:
+            log.warning("The test rows are no client's own, so none is scored alone. To score them, remove data.test.")
     if strata_names and strata.min() < 0:
         strata, strata_names = strata % (len(strata_names) + 1), [*strata_names, "no label"]
     division = Division(data, clients, classes, population, strata, names, test_owners, unlabeled_owners, strata_names)
@@ -166,6 +152,37 @@ def divide(
         labels = np.concatenate([classes.encode(tables[name]) for name in sources_of_labels if name in tables])
         check_every_class(classes.names, np.isin(np.arange(classes.outputs), labels))
     return division, tables
+
+
+def _dealt(
+    partition: Dealt,
+    clients: Clients,
+    data: Data,
+    train: Table,
+    strata: Array,
+    strata_names: list[str] | None,
+    has_classes: bool,
+) -> tuple[Array, Array, list[str] | None]:
+    """Each row's client, and the strata that it was dealt by, with their names."""
+    # Labelled rows are dealt alike whatever the algorithm does with the others, unless they are too few.
+    is_dealt = (strata >= 0) | (np.count_nonzero(strata >= 0) < (clients.count or 2))
+    dealt = train if is_dealt.all() else train.take(np.flatnonzero(is_dealt))
+    first, person = splits.groups_of(people_of(dealt, data))
+    count = _client_count(partition, clients, data, len(dealt), len(first))
+    if isinstance(partition, Cluster):
+        strata = topics_of(train, data, partition.clusters if partition.alpha else count, partition.model)
+        strata_names = [f"cluster {number + 1}" for number in range(strata.max() + 1)]
+    elif isinstance(partition, _BY_CLASS) and not (strata >= 0 if has_classes else strata).any():
+        raise JobError(
+            f"clients.partition deals rows by their class, but nothing in {train.name} stands in for one. "
+            'To give clients different topics, use the partition "cluster"; for different sizes, "quantity".'
+        )
+    by_class = strata[is_dealt][first] % (strata.max() + 2)  # rows without a label are a class of their own
+    owners = np.empty(len(train), np.int64)
+    owners[is_dealt] = own = partition.deal(by_class, count, _stream(data, "partition")).owners()[person]
+    if not is_dealt.all():
+        owners[~is_dealt] = _follow_groups(data, dealt, own, train.take(np.flatnonzero(~is_dealt)))
+    return owners, strata, strata_names
 
 
 def _dealt_test_rows(

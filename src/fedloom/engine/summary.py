@@ -87,6 +87,10 @@ def measures_of(plan: Plan, outcome: Outcome) -> dict[str, Any]:
     return measures | ({"leaks": found} if found else {})
 
 
+def with_measures(summary: dict[str, Any], measures: dict[str, Any]) -> dict[str, Any]:
+    return summary | measures | {"details": summary["details"] | measures.get("details", {})}
+
+
 def _attendance(plan: Plan, counts: Counter[int] | None) -> dict[str, int]:
     return {name: (counts or Counter())[client] for client, name in enumerate(plan.dataset.division.client_names or [])}
 

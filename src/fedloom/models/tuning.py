@@ -45,7 +45,7 @@ class Lora(Settings):
         kept = [model.get_parameter(name) for name in head]
         config = peft.LoraConfig(
             r=self.rank,
-            lora_alpha=self.scale * self.rank,  # type: ignore[arg-type]
+            lora_alpha=self.scale * self.rank,
             target_modules=chosen,
             fan_in_fan_out=any(type(layers[name]).__name__ == "Conv1D" for name in chosen),
         )

@@ -40,10 +40,11 @@ class ClientLevel(Guarantee):
     """Each round's sum is a release (McMahan et al. 2018). The clip follows the median norm (Andrew et al. 2021)."""
 
     cohort: int  # the expected size
+    most_clip: float  # without a limit, noise would lengthen the changes, and they the clip and so the noise
 
     @property
     def first_clip(self) -> float:
-        return self.clip or _FIRST_CLIP
+        return self.clip or min(_FIRST_CLIP, self.most_clip)
 
     @property
     def _vote_share(self) -> float:
@@ -60,4 +61,4 @@ class ClientLevel(Guarantee):
         excess = total.vote / self.cohort + jitter * float(chance.normal(1))
         # Quickly at first, since the first clip is a guess.
         rate = min(_MOST_JITTER / jitter, max(_LEAST_RATE, _EARLY_RATE / round**0.7))
-        return update, clip * math.exp(-rate * excess)
+        return update, min(self.most_clip, clip * math.exp(-rate * excess))

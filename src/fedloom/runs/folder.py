@@ -18,7 +18,7 @@ from fedloom.storage import make_durable, write_atomically, writing
 
 FORMAT = 1
 PARTY_FILE = "party.json"  # in the folder of each party's part of a model
-MEASURES = "measures.json"  # in private/: what client-level DP keeps out of the summary
+MEASURES = "measures.json"  # in private/: what DP keeps out of the summary
 _LOCK_SECONDS = 1.0  # the workers of a killed run hold the lock for a moment longer
 
 

@@ -81,8 +81,7 @@ class Classes(ByRow):
             name = text.names[text.codes[is_unknown.argmax()]]
             raise table.error_at(
                 int(is_unknown.argmax()),
-                f"the label {name!r} is not a class of the training rows. {remedy} "
-                f"{suggest(name, self.names, 'classes')}",
+                f"the label {name!r} is not a class of the model. {remedy} {suggest(name, self.names, 'classes')}",
             )
         return targets.astype(np.int64)
 

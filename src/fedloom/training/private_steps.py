@@ -1,5 +1,6 @@
 """DP-SGD (Abadi et al. 2016): the gradient of a step in which no single row can be made out."""
 
+import logging
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +15,12 @@ from fedloom.privacy import chance
 from fedloom.weights import squared_norms
 
 with missing_extra("privacy", "Record-level differential privacy"):
-    from opacus.grad_sample import GradSampleModuleExpandedWeights
+    # Opacus would set up the root logger, unless that has a handler.
+    logging.root.addHandler(_placeholder := logging.NullHandler())
+    try:
+        from opacus.grad_sample import GradSampleModuleExpandedWeights
+    finally:
+        logging.root.removeHandler(_placeholder)
 
 MeanLoss = Callable[[nn.Module, Array], Tensor]  # of the model on those rows
 _GRADIENT_VALUES = 1 << 24  # of all rows whose gradients are held at once

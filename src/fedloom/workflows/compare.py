@@ -1,6 +1,7 @@
 """`fedloom compare`: runs entries by seeds on one split. Each run has a folder of its own, so a comparison resumes."""
 
 import dataclasses
+import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -13,17 +14,18 @@ from fedloom.engine.execute import DatasetCache
 from fedloom.engine.gathering import gather
 from fedloom.engine.parts import Given, choose_parts
 from fedloom.engine.server_needs import check_named
+from fedloom.engine.summary import with_measures
 from fedloom.errors import DivergedError, FedloomError
 from fedloom.job.loading import LoadedJob, dotted, load_job, naming_job
 from fedloom.job.schema import TEXT_TASKS, Job
 from fedloom.job.settings import JobError, Part
 from fedloom.launch import launch
 from fedloom.progress import Display
-from fedloom.runs.folder import RunFolder
+from fedloom.runs.folder import MEASURES, RunFolder
 from fedloom.storage import safe_name
 from fedloom.workflows.entries import Entry, Settings, combinations, described, entries_of, full_key
 from fedloom.workflows.result_files import RESULT_FILES, write_results
-from fedloom.workflows.results import Comparison, Row, Trial
+from fedloom.workflows.results import NOT_PRIVATE, Comparison, Row, Trial
 
 log = logging.getLogger("fedloom")
 
@@ -92,6 +94,8 @@ class _Runner:
             self._common |= {"privacy.secure_aggregation": None} | {
                 "runtime.name": "ray" if job.runtime.name == "ray" else "local"
             }
+        if job.privacy.dp:
+            log.warning(NOT_PRIVATE)
         self._check(job)
 
     def row(self, cell: _Cell, seeds: int) -> Row:
@@ -143,6 +147,8 @@ class _Runner:
                 summary = launch(self._loaded(cell, choice, seed), Given(), folder, display, self._datasets).summary
             except DivergedError as error:
                 failure = str(error)
+        if summary and (measures := folder.private / MEASURES).exists():
+            summary = with_measures(summary, json.loads(measures.read_bytes()))
         return Trial(seed, choice, folder.path, folder.read_job(), folder.read_metrics(), summary, failure)
 
 

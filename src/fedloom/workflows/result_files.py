@@ -90,6 +90,7 @@ def _page(comparison: Comparison, folder: Path) -> str:
     ]
     return render(
         "compare.html",
+        caveat=comparison.caveat,
         header=header,
         lines=lines,
         links=[

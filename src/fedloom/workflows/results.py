@@ -15,6 +15,10 @@ from fedloom.job.loading import dotted
 from fedloom.tasks.targets import LOWER_IS_BETTER
 from fedloom.workflows.entries import Settings, described, shown
 
+NOT_PRIVATE = (
+    "A comparison is not private, and is not for sharing: its runs' budgets add up, and its bounds, its counts of rows "
+    "and its scores by client have no noise."
+)
 _BOUNDS = {"local": "alone", "centralized": "pooled", "server-only": "server alone"}
 
 
@@ -99,6 +103,10 @@ class Comparison:
     @property
     def metric(self) -> str:
         return self.rows[0].trials[0].job["stop"]["metric"]
+
+    @property
+    def caveat(self) -> str | None:
+        return NOT_PRIVATE if any("dp" in row.trials[0].job.get("privacy", {}) for row in self.rows) else None
 
     @cached_property
     def metrics(self) -> list[str]:

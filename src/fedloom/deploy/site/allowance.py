@@ -10,7 +10,8 @@ import filelock
 import numpy as np
 
 from fedloom import codec
-from fedloom.data.table import Array, Column, Dates, Pictures, Table, Text
+from fedloom.data.reading import is_id_name
+from fedloom.data.table import HOLDER, Array, Column, Dates, Pictures, Table, Text
 from fedloom.errors import FedloomError
 from fedloom.privacy.accounting import Mechanism, epsilon_of
 from fedloom.privacy.budget import read_releases
@@ -27,11 +28,11 @@ class Allowance:
     folder: Path
     run: str
     marks: Array
-    limit: float | None  # on epsilon over all runs; by default the job's own
+    limit: float  # on epsilon over all runs
 
     def check(self, guarantee: Guarantee, rounds: int) -> None:
         """Refuses a run that the budget would cut short."""
-        earlier, limit = self._of_other_runs(), self.limit or guarantee.epsilon
+        earlier, limit = self._of_other_runs(), self.limit
         total = epsilon_of(earlier + Counter({guarantee.mechanism: guarantee.releases * rounds}), guarantee.delta)
         if total > limit:
             raise FedloomError(
@@ -49,11 +50,12 @@ class Allowance:
             total = epsilon_of(self._of_other_runs() + budget.releases + more, guarantee.delta)
             if not self._path("rows").exists():
                 write_atomically(self._path("rows"), codec.encode(self.marks), secret=True)
-            is_allowed = total <= (self.limit or guarantee.epsilon)
+            is_allowed = total <= self.limit
             return is_allowed and budget.charge(guarantee.mechanism, guarantee.releases)
 
-    def spent(self, guarantee: Guarantee) -> float:
-        return guarantee.budget(self._path("json")).spent
+    def spent(self, delta: float, in_this_run: bool = True, in_others: bool = True) -> float:
+        own = read_releases(self._path("json")) if in_this_run else Counter()
+        return epsilon_of(own + self._of_other_runs() if in_others else own, delta)
 
     def _of_other_runs(self) -> Counter[Mechanism]:
         others = (path for path in self.folder.glob("*.rows") if path != self._path("rows"))
@@ -65,11 +67,17 @@ class Allowance:
         return self.folder / f"{hashlib.sha256(self.run.encode() + self.marks.tobytes()).hexdigest()[:32]}.{suffix}"
 
 
-def marks_of(table: Table, columns: Sequence[str]) -> Array:
-    """A hash of each row, which outlasts new rows, and of each varied column, which outlasts new columns."""
-    cells = [_cells(table.column(name)) for name in columns]
-    texts = [b"\0".join(sorted(row)) for row in zip(*cells, strict=True)]
-    texts += [b"\0".join(sorted(own)) for own in cells if len(set(own)) >= _VARIED]
+def marks_of(table: Table, inputs: Sequence[str]) -> Array:
+    """Hashes of which some outlast a new export: of whole rows, of their inputs, of ids, and of varied columns."""
+    cells = {name: own for name in table.columns if name != HOLDER and (own := _cells(table.column(name)))}
+    choices = cells.values(), [cells[str(table.find(name))] for name in inputs]
+    texts = [b"\0".join(sorted(row)) for columns in choices for row in zip(*columns, strict=True)]
+    numbering = set(map(str, range(len(table) + 1)))
+    for name, own in cells.items():
+        if not is_id_name(name):
+            texts += [b"\0".join(sorted(own))] * (len(set(own)) >= _VARIED)
+        elif not numbering.issuperset(ids := table.text(name).counts()):
+            texts += [f"id {one}".encode() for one in ids]
     digests = b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in texts)
     return np.unique(np.frombuffer(digests, np.int64))
 

@@ -60,6 +60,10 @@ class SiteOptions:
         return at_site(values, terms.code, self.code, self.settings, Given())
 
     def rows(self, terms: Terms) -> FileRows:
+        if self.budget is not None and terms.dp_level != "record":
+            raise FedloomError(
+                "--budget cannot be kept, since the job has no record-level privacy.dp. Ask the organiser."
+            )
         rows = FileRows(choose_parts(self.localise(terms, terms.job), Given()), self.data, self.test, self.names)
         rows.check()
         return rows
@@ -115,10 +119,15 @@ class _Site:
         self._check_offer(offer, is_asked=self._confirm is not None)
         terms, rows = offer.terms, self._rows(offer.terms)
         columns = [field.name for field in (*rows.layout.inputs, rows.layout.label)]
-        self._acceptance.obtain(terms, columns, disclosure(self._invite, terms, rows), self._confirm, self._sent)
+        (work, results), shown = self._work(terms, rows), disclosure(self._invite, terms, rows)
+        if work.allowance:
+            spent = work.allowance.spent(lookup(terms.job, "privacy.dp.delta"), in_this_run=False)
+            shown += (
+                f"\nThese rows have spent epsilon {spent:.3g} in other runs, of a budget of {work.allowance.limit:g}."
+            )
+        self._acceptance.obtain(terms, columns, shown, self._confirm, self._sent)
         if not self._membership.is_enrolled:
             self._connection.persist(self._connection.enrol, self._options.wait or FIRST_WAIT)
-        work, results = self._work(terms, rows)
         briefings: dict[type, Any] = {}
 
         def on_briefing(briefing: Message) -> None:
@@ -176,8 +185,9 @@ class _Site:
     def _work(self, terms: Terms, rows: FileRows) -> tuple[Work, Results]:
         work = Work(terms, rows, partial(self._options.localise, terms), Given(), self._folder.client_states)
         if terms.dp_level == "record":
-            marks = marks_of(rows.as_read, [field.name for field in rows.layout.inputs])
-            work.allowance = Allowance(account_folder() / "budgets", self._run, marks, self._options.budget)
+            marks, limit = marks_of(rows.as_read, [field.name for field in rows.layout.inputs]), self._options.budget
+            limit = lookup(terms.job, "privacy.dp.epsilon") if limit is None else limit
+            work.allowance = Allowance(account_folder() / "budgets", self._run, marks, limit)
         return work, Results(self._invite.site, work, self._folder, self._sent)
 
     def _check_offer(self, offer: Offer, is_asked: bool = True) -> None:

@@ -66,9 +66,11 @@ class Results:
         }
         if personal and (scores := self._scores(personal)):
             self.summary["personal"] = scores.metrics
-        if plan.guarantee:
-            allowance = self._work.allowance
-            self.summary["epsilon"] = allowance.spent(plan.guarantee) if allowance else final.summary.get("epsilon")
+        if plan.guarantee and (allowance := self._work.allowance):
+            self.summary["epsilon"] = allowance.spent(plan.guarantee.delta, in_others=False)
+            self.summary["epsilon_of_all_runs"] = allowance.spent(plan.guarantee.delta)
+        elif plan.guarantee:
+            self.summary["epsilon"] = final.summary.get("epsilon")
         self._write()
 
     def add_alone(self, observer: Observer) -> None:
